@@ -1,0 +1,1 @@
+"""One config a result. Installed, they are `gmtr_jax.configs`."""

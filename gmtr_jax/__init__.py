@@ -1,0 +1,5 @@
+"""Keypoint matching in JAX."""
+
+from gmtr_jax import ops
+
+__all__ = ["ops"]

@@ -1,0 +1,33 @@
+"""What all backbones share: pixel normalisation, arithmetic settings and the per-point output."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, UInt8
+
+RGB = tuple[float, float, float]
+IMAGENET_MEAN: RGB = (0.485, 0.456, 0.406)
+IMAGENET_STD: RGB = (0.229, 0.224, 0.225)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """How the large products run. Parameters, norms, softmax and losses are always float32."""
+
+    dtype: DTypeLike = jnp.float32
+    cudnn_attention: bool = False
+
+
+class PointFeatures(NamedTuple):
+    """What a matcher needs to know of an image."""
+
+    local: Float[Array, "*batch n channels"]
+    summary: Float[Array, "*batch width"]
+
+
+def normalise(images: UInt8[Array, "*batch h w 3"], mean: RGB, std: RGB) -> Float[Array, "*batch h w 3"]:
+    """Scales 0..255 pixels as the backbone's weights expect them."""
+    return (images.astype(jnp.float32) / 255 - jnp.array(mean)) / jnp.array(std)

@@ -1,0 +1,95 @@
+"""Converts published ViT and DINOv2 weights, in timm's or transformers' naming, to `ViT` parameters."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from gmtr_jax.backbones.pretrained import Pretrained
+from gmtr_jax.errors import InputError
+
+_TO_TIMM = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.mask_token": "mask_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^(encoder\.layer|layers)\.": "blocks.",
+    r"\.attention\.(?:attention\.(q|k|v)(?:uery|ey|alue)|(q|k|v)_proj)": r".attn.\1\2",
+    r"\.attention\.(output\.dense|o_proj)": ".attn.proj",
+    r"\.intermediate\.dense": ".mlp.fc1",
+    r"\.output\.dense": ".mlp.fc2",
+    r"\.layernorm_before": ".norm1",
+    r"\.layernorm_after": ".norm2",
+    r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
+    r"^(layernorm|fc_norm)\.": "norm.",  # fc_norm: MAE's classifier normalises the mean token instead
+}
+
+
+def convert_vit(weights: Pretrained, image_size: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `ViTSpec` fields that the weights settle, and the parameters for square images of that size."""
+    if weights.config.get("hidden_act", "gelu") != "gelu":
+        raise InputError(f"{weights.source} uses {weights.config['hidden_act']}; only GELU is supported.")
+    for pattern, replacement in _TO_TIMM.items():
+        weights.rename(pattern, replacement)
+    if "patch_embed.proj.weight" not in weights:
+        raise InputError(f"{weights.source} is not a ViT in timm's or transformers' naming.")
+    depth, layer_scale = weights.count(r"blocks\.\d+\.norm1\.weight"), "blocks.0.ls1.gamma" in weights
+
+    def dense(name: str) -> dict[str, np.ndarray]:
+        return {"kernel": weights.take(f"{name}.weight").T, "bias": weights.take(f"{name}.bias")}
+
+    def norm(name: str) -> dict[str, np.ndarray]:
+        return {"scale": weights.take(f"{name}.weight"), "bias": weights.take(f"{name}.bias")}
+
+    def block(name: str) -> dict[str, Any]:
+        fused = f"{name}.attn.qkv.weight" in weights
+        parts = [dense(f"{name}.attn.{part}") for part in (["qkv"] if fused else "qkv")]
+        return {
+            "norm1": norm(f"{name}.norm1"),
+            "qkv": {key: np.concatenate([part[key] for part in parts], -1) for key in parts[0]},
+            "out": dense(f"{name}.attn.proj"),
+            "norm2": norm(f"{name}.norm2"),
+            "mlp1": dense(f"{name}.mlp.fc1"),
+            "mlp2": dense(f"{name}.mlp.fc2"),
+            **{f"scale{i}": weights.take(f"{name}.ls{i}.gamma") for i in (1, 2) if layer_scale},
+        }
+
+    patch = weights.take("patch_embed.proj.weight").transpose(2, 3, 1, 0)
+    patch_size, width = patch.shape[0], patch.shape[-1]
+    position = weights.take("pos_embed")[0]
+    if math.isqrt(len(position) - 1) ** 2 != len(position) - 1:
+        raise InputError(f"{weights.source}: {len(position)} positions are not a class token and a square.")
+    params = {
+        "patch": {"kernel": patch, "bias": weights.take("patch_embed.proj.bias")},
+        "class_token": weights.take("cls_token").reshape(-1),
+        "position": resize_positions(position, math.ceil(image_size / patch_size)),
+        "final_norm": norm("norm"),
+        **{f"block{i + 1}": block(f"blocks.{i}") for i in range(depth)},
+    }
+    weights.finish(unused=r"(head|classifier|pooler)\.|mask_token")
+
+    config = weights.config
+    spec = {"width": width, "depth": depth, "patch_size": patch_size, "layer_scale": layer_scale}
+    spec["epsilon"] = config.get("layer_norm_eps", 1e-6)
+    if heads := config.get("num_attention_heads", config.get("model_args", {}).get("num_heads")):
+        spec["heads"] = heads
+    elif width in (192, 384, 768, 1024):  # tiny, small, base and large all have heads of width 64
+        spec["heads"] = width // 64
+    return spec | weights.pixel_statistics(), params
+
+
+def resize_positions(table: Float[np.ndarray, "tokens width"], side: int) -> Float[np.ndarray, "new width"]:
+    """Resizes the grid part of a position table to `side` x `side`, as transformers does.
+
+    That is PyTorch's bicubic kernel (a = -0.75), which neither JAX nor Pillow offers.
+    """
+    old, a = math.isqrt(len(table) - 1), -0.75
+    centres = (np.arange(side) + 0.5) * old / side - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    d = np.abs(centres[:, None] - taps)
+    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
+    matrix = (weights[..., None] * np.eye(old)[taps.clip(0, old - 1)]).sum(1)
+    grid = np.einsum("yr,xc,rcd->yxd", matrix, matrix, table[1:].reshape(old, old, -1), optimize=True)
+    return np.concatenate([table[:1], grid.reshape(side * side, -1)], dtype=np.float32)

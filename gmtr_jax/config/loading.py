@@ -1,0 +1,86 @@
+"""Reads a config from a file or by name, and applies `--config.KEY=VALUE` flags."""
+
+import ast
+import difflib
+import importlib.resources
+import inspect
+import math
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+from gmtr_jax.errors import InputError
+
+_AT_LEAST = {
+    "seed": 0,
+    "data.min_points": 1,
+    "model.image_size": 1,
+    "train.steps": 0,
+    "train.batch_size": 1,
+    "train.rate": 0,
+    "train.backbone_rate": 0,
+    "train.log_every": 1,
+    "train.checkpoint_every": 1,
+    "train.validate_every": 0,
+    "eval.pairs_per_class": 1,
+}
+
+
+def load_config(source: str, overrides: Mapping[str, str] | None = None) -> tuple[str, ConfigDict]:
+    """The name and the settings of `path.py[:argument]`, or of a shipped config by its name."""
+    file, _, argument = source.partition(":") if not Path(source).is_file() else (source, "", "")
+    path = Path(file) if Path(file).is_file() else _shipped(file)
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise InputError(f"{path} defines no get_config().")
+    if argument and not inspect.signature(get_config).parameters:
+        raise InputError(f"{path} takes no argument, but got {argument!r}.")
+    config = get_config(argument) if argument else get_config()
+
+    known = flatten(config)
+    for key, text in (overrides or {}).items():
+        if key not in known:
+            close = difflib.get_close_matches(key, known, 1)
+            raise InputError(f"There is no setting {key}." + (f" Did you mean {close[0]}?" if close else ""))
+        section, _, name = key.rpartition(".")
+        parent = config[section] if section else config
+        parent[name] = _parse(key, text, parent.get_type(name))
+    for key, value in flatten(config).items():
+        if key in _AT_LEAST and not _AT_LEAST[key] <= value < math.inf:
+            raise InputError(f"{key} must be at least {_AT_LEAST[key]}, not {value}.")
+    return "_".join([path.stem, *filter(None, argument.split(","))]), config.lock()
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    """All settings by their dotted keys."""
+    return flatten_dict(config.to_dict(), sep=".")
+
+
+def _shipped(name: str) -> Path:
+    folder = Path(str(importlib.resources.files("gmtr_jax.configs")))
+    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+    if name.removesuffix(".py") not in shipped:
+        raise InputError(f"{name} is neither a file nor one of the shipped configs: {', '.join(shipped)}.")
+    return shipped[name.removesuffix(".py")]
+
+
+def _parse(key: str, text: str, kind: type) -> Any:
+    try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        if kind is tuple:
+            items = ast.literal_eval(f"[{text.strip('()[] ')}]")
+            return tuple(item + 0 for item in items)  # numbers only
+        return kind(text)
+    except (KeyError, SyntaxError, TypeError, ValueError):
+        expected = {
+            bool: "true or false",
+            int: "a whole number",
+            float: "a number",
+            tuple: "numbers such as 1,2",
+        }
+        raise InputError(f"{key} must be {expected[kind]}, not {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Data sets, pairs and padded batches, all in NumPy."""

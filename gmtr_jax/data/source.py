@@ -1,0 +1,124 @@
+"""Finds a data set's original files, unpacked or still in their archives. Never writes beside them."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import hashlib
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gmtr_jax.errors import InputError
+
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What a data set looks like on disk."""
+
+    folders: tuple[str, ...]  # its folder under the data root: the documented name, then other usual ones
+    parts: tuple[str, ...]  # files and folders inside it that must exist
+    archives: tuple[str, ...]  # lower-case patterns for the names of its archives
+    tree: str  # the layout, for people
+    origin: str  # where to obtain it
+
+
+class Source:
+    """A data set's files under one data root."""
+
+    def __init__(self, layout: Layout, root: Path) -> None:
+        self.layout, self.root = layout, root
+        # The root itself counts too: people point it at the data set as often as at the folder above.
+        self._places = [path for name in layout.folders if (path := _descend(root, name))] + [root]
+        self._found = _search(self._places, layout.parts)
+        self._archives = []
+        if len(self._found) < len(layout.parts):
+            self._archives = [
+                path
+                for place in self._places
+                for path in _children(place)
+                if path.name.lower().endswith(_ARCHIVE_SUFFIXES)
+                and any(fnmatch.fnmatch(path.name.lower(), pattern) for pattern in layout.archives)
+            ]
+            if not self._archives:
+                raise self._missing(self._found)
+
+    def fingerprint(self) -> str:
+        """Changes whenever a file is added, removed or modified."""
+        digest = hashlib.sha256()
+        for top in [*self._found.values(), *self._archives]:
+            walk = sorted(os.walk(top, followlinks=True)) if top.is_dir() else [(top.parent, [], [top.name])]
+            for folder, _, names in walk:
+                for name in sorted(names):
+                    info = Path(folder, name).stat()
+                    digest.update(repr((str(folder), name, info.st_size, info.st_mtime_ns)).encode())
+        return digest.hexdigest()[:16]
+
+    @contextlib.contextmanager
+    def open(self, scratch: Path) -> Iterator[dict[str, Path]]:
+        """The path of each of the layout's parts. Archives are unpacked under `scratch` for the while."""
+        with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+            top = Path(temporary)
+            for archive in self._archives:
+                _unpack(archive, top)
+            nested = [grandchild for child in _children(top) for grandchild in _children(child)]
+            found = _search([top, *_children(top), *nested], self.layout.parts) | self._found
+            if len(found) < len(self.layout.parts):
+                raise self._missing(found)
+            yield found
+
+    def _missing(self, found: dict[str, Path]) -> InputError:
+        layout = self.layout
+        missing = ", ".join(part for part in layout.parts if part not in found)
+        problem = f"found no {missing}" if self.root.is_dir() else "there is no such folder"
+        return InputError(
+            f"Looked for {layout.folders[0]} in {self.root}, but {problem}. Expected, unpacked or with the "
+            f"archive in its place:\n\n{self.root / layout.folders[0]}/\n{layout.tree}\n\n"
+            f"Obtain it from {layout.origin}\nSet the data folder with --config.data.root or $GMTR_DATA_DIR."
+        )
+
+
+def _children(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if p.name != "__MACOSX") if folder.is_dir() else []
+
+
+def _descend(folder: Path, relative: str) -> Path | None:
+    """`folder / relative` in any letter case, if it exists."""
+    for name in relative.split("/"):
+        matches = [path for path in _children(folder) if path.name.lower() == name.lower()]
+        if not matches:
+            return None
+        folder = folder / name if folder / name in matches else matches[0]
+    return folder
+
+
+def _search(places: list[Path], parts: tuple[str, ...]) -> dict[str, Path]:
+    """Each part at the first place that has it."""
+    return {part: path for place in reversed(places) for part in parts if (path := _descend(place, part))}
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    try:
+        if archive.suffix.lower() == ".zip":
+            shutil.unpack_archive(archive, folder, "zip")
+        else:
+            shutil.unpack_archive(archive, folder, "tar", filter="data")
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        raise InputError(f"Cannot unpack {archive}; its download may be incomplete: {error}") from error
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Turns any failure to make sense of a data file into a message that names it."""
+    try:
+        yield path
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"Cannot read {path}: {cause}") from error

@@ -1,0 +1,88 @@
+"""A prepared split, ready for a model: annotations in memory, pixels decoded on demand."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt8
+
+from gmtr_jax.data.builder import KeypointBuilder
+from gmtr_jax.data.images import Preprocessing, decode
+
+CACHE_BYTES = 2 * 2**30
+
+
+class PairPoints(NamedTuple):
+    """The points that each pair's two images share, padded."""
+
+    slots: Int[np.ndarray, "pairs 2 n"]  # where each stands among its image's points
+    points: Float[np.ndarray, "pairs 2 n 2"]
+    mask: Bool[np.ndarray, "pairs 2 n"]
+    partners: Int[np.ndarray, "pairs n"]  # for each point of the first image, its place in the second, or -1
+
+
+class Split:
+    """The images of one split, with their points in the model's frame, padded to the longest."""
+
+    def __init__(
+        self, builder: KeypointBuilder, name: str, preprocessing: Preprocessing, blank: bool = False
+    ) -> None:
+        """`blank` replaces every image by grey: the control that shows what geometry alone achieves."""
+        self.name, self.preprocessing, self._blank = name, preprocessing, blank
+        self._examples = builder.examples(name)
+        examples = [{**self._examples[i], "image": None} for i in range(len(self._examples))]
+
+        self.names = [example["name"].decode() for example in examples]
+        categories, self.category = np.unique([x["category"].decode() for x in examples], return_inverse=True)
+        self.categories: list[str] = categories.tolist()
+        self.frames = [preprocessing.frame(example["size"], example["box"]) for example in examples]
+        self.listed_partners = [example["partners"] for example in examples] if builder.LISTS_PAIRS else None
+
+        self.max_points = max(1, *(len(example["points"]) for example in examples))
+        self.points = np.zeros((len(examples), self.max_points, 2), np.float32)
+        self.labels = np.full((len(examples), self.max_points), -1, np.int32)
+        label_numbers: dict[bytes, int] = {}
+        for i, example in enumerate(examples):
+            # Shuffled, so that a model that cannot tell points apart gains nothing from their order.
+            order = np.random.default_rng(i).permutation(len(example["points"]))
+            numbers = [label_numbers.setdefault(label, len(label_numbers)) for label in example["labels"]]
+            self.points[i, : len(order)] = self.frames[i].to_model(example["points"][order])
+            self.labels[i, : len(order)] = np.array(numbers)[order]
+        self._pixels = functools.lru_cache(CACHE_BYTES // (3 * preprocessing.size**2))(self._decode)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def images(self, indices: Int[np.ndarray, "*batch"] | Sequence[int]) -> UInt8[np.ndarray, "*batch h w 3"]:
+        pixels = np.stack([self._pixels(index) for index in np.ravel(indices).tolist()])
+        return pixels.reshape(*np.shape(indices), *pixels.shape[1:])
+
+    def shared_counts(self, pairs: Int[np.ndarray, "pairs 2"]) -> Int[np.ndarray, " pairs"]:
+        """The number of labels that both images of each pair have."""
+        chunks = np.array_split(pairs, 1 + len(pairs) * self.max_points**2 // 2**24)
+        return np.concatenate([_same(self.labels[chunk]).sum((1, 2)) for chunk in chunks])
+
+    def shared_points(self, pairs: Int[np.ndarray, "pairs 2"], length: int) -> PairPoints:
+        """The "intersection" protocol: each pair keeps the points that both its images have."""
+        same = _same(self.labels[pairs])
+        shared = np.stack([same.any(2), same.any(1)], 1)
+        slots = np.argsort(~shared, axis=-1, kind="stable")[..., :length]
+        mask = np.take_along_axis(shared, slots, -1)
+        same = _same(self.labels[pairs[..., None], slots])
+        partners = np.where(mask[:, 0], same.argmax(2), -1)
+        points = self.points[pairs[..., None], slots] * mask[..., None]
+        return PairPoints(slots.astype(np.int32), points, mask, partners.astype(np.int32))
+
+    def _decode(self, index: int) -> np.ndarray:
+        if self._blank:
+            return np.full((self.preprocessing.size, self.preprocessing.size, 3), 128, np.uint8)
+        image = decode(
+            self._examples[index]["image"], f"{self.categories[self.category[index]]}/{self.names[index]}"
+        )
+        return self.preprocessing.pixels(image, self.frames[index])
+
+
+def _same(labels: Int[np.ndarray, "pairs 2 n"]) -> Bool[np.ndarray, "pairs n n"]:
+    first, second = labels[:, 0, :, None], labels[:, 1, None, :]
+    return (first == second) & (first >= 0)

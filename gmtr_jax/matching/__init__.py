@@ -1,0 +1,1 @@
+"""Graph matching: a backbone, spline refinement, affinities and a solver."""

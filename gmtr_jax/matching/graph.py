@@ -1,0 +1,66 @@
+"""Keypoint graphs. They are built on the host, in NumPy, and padded to a fixed size."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.spatial import Delaunay, QhullError
+
+EDGES_PER_POINT = 6  # a planar graph has fewer than 3n links, each two directed edges
+
+
+class Graph(NamedTuple):
+    """Padded points and their directed (sender, receiver) edges."""
+
+    points: Float[np.ndarray, "*batch n 2"]
+    mask: Bool[np.ndarray, "*batch n"]
+    edges: Int[np.ndarray, "*batch 6*n 2"]
+    edge_mask: Bool[np.ndarray, "*batch 6*n"]
+
+
+def build_graph(points: Float[np.ndarray, "*batch n 2"], mask: Bool[np.ndarray, "*batch n"]) -> Graph:
+    """The Delaunay graph of the valid points of each set."""
+    *batch, n = mask.shape
+    points = np.where(mask[..., None], points, 0).astype(np.float32)
+    # Padded edges are spread over the points, so that a GPU's atomic additions do not queue on one.
+    edges = np.tile(np.arange(n, dtype=np.int32)[:, None], (*batch, EDGES_PER_POINT, 2))
+    edge_mask = np.zeros(edges.shape[:-1], bool)
+    for index in np.ndindex(*batch):
+        (valid,) = mask[index].nonzero()
+        found = valid[_cached_edges(points[index][valid].tobytes())]
+        edges[index][: len(found)], edge_mask[index][: len(found)] = found, True
+    return Graph(points, mask, edges, edge_mask)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _cached_edges(points: bytes) -> np.ndarray:
+    """An image meets many partners, and triangulating costs more than all else in a batch."""
+    return delaunay_edges(np.frombuffer(points, np.float32).reshape(-1, 2))
+
+
+def delaunay_edges(points: Float[np.ndarray, "n 2"]) -> Int[np.ndarray, "edges 2"]:
+    """Both directions of each side of the Delaunay triangles, in lexicographic order.
+
+    Collinear points form a chain, and a duplicate is linked to its twin, so that no point is left alone.
+    """
+    n = len(points)
+    if n < 2:
+        return np.zeros((0, 2), np.int64)
+    # Four points on a circle have two triangulations. Sorting makes the choice independent of the order.
+    order = np.lexsort(points.T)
+    centred = points[order].astype(float) - points[order[0]]
+    try:
+        triangulation = Delaunay(centred)
+        links = triangulation.simplices[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2)
+        # Qhull lists the points it left out, each with its nearest vertex.
+        links = np.concatenate([links, triangulation.coplanar[:, [0, 2]]])
+        links = links[(links < n).all(1)]  # nearly flat input can bring in Qhull's point at infinity
+    except QhullError:
+        links = np.zeros((0, 2), int)
+    if len(np.unique(links)) < n or len(links) == 0:
+        along = np.argsort(centred[:, np.ptp(centred, axis=0).argmax()], kind="stable")
+        links = np.stack([along[:-1], along[1:]], 1)
+
+    sender, receiver = order[links].T
+    return np.stack(np.divmod(np.unique([sender * n + receiver, receiver * n + sender]), n), 1)
