@@ -1,0 +1,28 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Before JAX starts: two devices, so that every test of the trainer is data-parallel.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+_cache = tempfile.TemporaryDirectory()
+os.environ["GMTR_CACHE_DIR"] = _cache.name
+
+import pytest  # noqa: E402
+
+from gmtr_jax.compilation import keep_compiled_programs  # noqa: E402
+
+keep_compiled_programs(_cache.name)
+
+
+@pytest.fixture
+def real_data():
+    """A path under $GMTR_DATA_DIR. Real data cannot be shipped, so without it the test is skipped."""
+
+    def find(relative):
+        path = Path(os.environ.get("GMTR_DATA_DIR", "data"), relative)
+        if not path.exists():
+            pytest.skip(f"needs {relative} in $GMTR_DATA_DIR")
+        return path
+
+    return find
