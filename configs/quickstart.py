@@ -14,5 +14,5 @@ def get_config() -> ConfigDict:
     config = matching("generated")
     config.model.image_size = 64
     config.model.backbone.update(weights="", width=48, depth=2, heads=2, patch_size=8)
-    config.train.update(steps=800, rate=2e-3, backbone_rate=1e-3, halve_after=(500, 600, 700))
+    config.train.update(steps=200, rate=2e-3, backbone_rate=1e-3, halve_after=(150,))
     return config

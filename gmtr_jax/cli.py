@@ -1,14 +1,16 @@
 """The command line. Heavy libraries are imported only by the command that needs them."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 
 from gmtr_jax.errors import InputError
 
 _MODES = {
-    "train": "train or resume, then evaluate",
+    "train": "train or resume, then evaluate and export",
     "eval": "evaluate a workdir's checkpoint",
+    "export": "write a workdir's checkpoint as an export",
 }
 
 
@@ -26,6 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a config file, or the name of a shipped one")
     parser.add_argument("--workdir", help="where checkpoints and results go (default: runs/<config name>)")
+    parser.add_argument(
+        "--step", type=int, help="the checkpoint to evaluate or export (default: the reported one)"
+    )
+    hosts = parser.add_argument_group("several hosts")
+    hosts.add_argument("--distributed", action="store_true", help="join a TPU pod or a Slurm job")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address,")
+    hosts.add_argument("--processes", type=int, help="the number of processes")
+    hosts.add_argument("--process-id", type=int, help="and this one's number")
     parser.epilog = "Change any setting with --config.KEY=VALUE, for example --config.train.steps=100."
     parser.set_defaults(command=_experiment)
 
@@ -46,6 +56,8 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 
@@ -55,5 +67,8 @@ def _experiment(args: argparse.Namespace) -> None:
     name, config = load_config(args.config, args.overrides)
 
     from gmtr_jax.training.experiment import run
+    from gmtr_jax.training.hosts import joined
 
-    run(config, args.workdir or f"runs/{name}", args.mode)
+    cluster = args.coordinator, args.processes, args.process_id
+    with joined(*cluster) if args.distributed or cluster != (None,) * 3 else contextlib.nullcontext():
+        run(config, args.workdir or f"runs/{name}", args.mode, args.step)

@@ -1,8 +1,14 @@
 """Keeps compiled programs on disk, so that only a first run waits for the compiler."""
 
+import os
 from pathlib import Path
 
 import jax
+
+
+def cache_folder() -> str:
+    """Where prepared data and compiled programs are kept. It can be deleted between runs."""
+    return os.environ.get("GMTR_CACHE_DIR") or "~/.cache/gmtr_jax"
 
 
 def keep_compiled_programs(cache: str) -> None:

@@ -1,24 +1,37 @@
 """The one place that turns a config's `model` section into a model."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 from ml_collections import ConfigDict
 
 from gmtr_jax.backbones.base import Compute
-from gmtr_jax.backbones.pretrained import Pretrained
+from gmtr_jax.backbones.catalogue import load_network, make_network
+from gmtr_jax.backbones.network import Sampled
 from gmtr_jax.backbones.querytrans import QueryTrans
-from gmtr_jax.backbones.vit import ViTSpec
-from gmtr_jax.backbones.vit_weights import convert_vit
 from gmtr_jax.data.images import Preprocessing
 from gmtr_jax.errors import InputError, choose
+from gmtr_jax.hough.fixed import FixedHough
+from gmtr_jax.hough.kernels import KINDS
+from gmtr_jax.hough.model import CHMNet
+from gmtr_jax.hough.voting import BaselineVoting, ConvolutionalVoting
+from gmtr_jax.matching.affinity import CosineAffinity, GatedAffinity
+from gmtr_jax.matching.alignment import AlignmentSolver
+from gmtr_jax.matching.graph import build_graph
 from gmtr_jax.matching.model import Matcher
-from gmtr_jax.matching.solver import TransformerSolver
+from gmtr_jax.matching.solver import DiscreteSolver, GNNSolver, NoSolver
+from gmtr_jax.matching.spline import SplineRefinement
+from gmtr_jax.matching.transformer import TransformerSolver
 
 Variables = dict[str, Any]
+
+# These change how a model runs, not what it is.
+RUNTIME_SETTINGS = ("dtype", "cudnn_attention", "remat")
 
 
 def load_backbone(model: ConfigDict) -> Variables:
@@ -26,50 +39,81 @@ def load_backbone(model: ConfigDict) -> Variables:
 
     After that the section describes the model in full, and `build_model` needs no file.
     """
-    backbone, variables = model.backbone, {}
-    found = dataclasses.asdict(ViTSpec())
-    if backbone.weights:
-        found, params = convert_vit(Pretrained(backbone.weights), model.image_size)
-        variables = {"params": {"backbone": params}}
-        for key in "width", "depth", "patch_size", "layer_scale":
-            if backbone[key] not in (None, found[key]):
-                raise InputError(
-                    f"model.backbone.{key} is {backbone[key]}, but {found[key]} in {backbone.weights}."
-                )
-    backbone.update({key: value for key, value in found.items() if backbone[key] is None})
-    if unknown := [key for key in ("heads", "mean", "std") if backbone[key] is None]:
-        examples = {"heads": "12", "mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
-        flags = " ".join(f"--config.model.backbone.{key}={examples[key]}" for key in unknown)
-        raise InputError(
-            f"{backbone.weights} does not say its {' and '.join(unknown)}. Give its folder, with the publisher's "
-            f"JSON files, or set them. For the MAE and DeiT ViT-B that is: {flags}"
-        )
-    return variables
+    if "backbone" not in model:
+        return {}
+    settings, variables = load_network(model.backbone, model.image_size)
+    model.backbone.update(settings)
+    names = ["backbone"] if model.get("share_backbone", True) else ["backbone", "target_backbone"]
+    return {collection: dict.fromkeys(names, tree) for collection, tree in variables.items()}
 
 
 def build_model(model: ConfigDict, platform: str | None = None) -> nn.Module:
     """The model, with the arithmetic that suits this machine, or else any device of `platform`."""
-    backbone, paper = model.backbone, not model.as_released
-    spec = ViTSpec(**{field.name: backbone[field.name] for field in dataclasses.fields(ViTSpec)})
-    if min(spec.width, spec.depth, spec.heads, spec.patch_size) < 1 or spec.width % spec.heads:
-        raise InputError(f"model.backbone needs positive sizes and a width that its heads divide: {spec}.")
-    if len(spec.mean) != 3 or len(spec.std) != 3 or min(spec.std) <= 0:
-        raise InputError("model.backbone.mean and std must be three numbers each, and std positive.")
-    compute = _compute(model, platform, head_width=spec.width // spec.heads)
-    encoder = choose("model.backbone.name", backbone.name, {"querytrans": QueryTrans})
-    return Matcher(
-        encoder(spec, compute, scale_key_logits=paper, centre_filter=paper),
-        TransformerSolver(edge_on_key=paper),
-        model.image_size,
-        compute.dtype,
+    builders: dict[str, Callable[[ConfigDict, Compute], nn.Module]] = {
+        "matcher": _matcher,
+        "chm": _chm,
+        "fixed_hough": lambda model, compute: FixedHough(
+            make_network(model.backbone, compute), model.image_size
+        ),
+    }
+    return choose("model.name", model.name, builders)(model, _compute(model, platform))
+
+
+def random_variables(model: ConfigDict, key: Array) -> Variables:
+    images = jnp.zeros((1, 2, model.image_size, model.image_size, 3), jnp.uint8)
+    points, mask = np.zeros((1, 2, 1, 2), np.float32), np.ones((1, 2, 1), bool)
+    inputs = (
+        (images, build_graph(points, mask)) if model.name == "matcher" else (images, points[:, 0], mask[:, 0])
     )
+    return build_model(model, "cpu").init(key, *inputs)
 
 
 def preprocessing(model: ConfigDict) -> Preprocessing:
-    return Preprocessing(model.image_size)
+    """GMTR looks at the object's box; CHMNet at the whole image."""
+    return Preprocessing(
+        model.image_size, model.name == "matcher", "bilinear" if model.name == "chm" else "bicubic"
+    )
 
 
-def _compute(model: ConfigDict, platform: str | None, head_width: int) -> Compute:
+def _matcher(model: ConfigDict, compute: Compute) -> Matcher:
+    network, paper = make_network(model.backbone, compute), not model.as_released
+    backbone: nn.Module = Sampled(network)
+    if model.backbone.name == "querytrans":
+        backbone = QueryTrans(network.spec, compute, paper, paper, model.bilinear, model.filter)
+    solvers = {
+        "transformer": TransformerSolver(edge_on_key=paper),
+        "gnn": GNNSolver(),
+        "discrete": DiscreteSolver(),
+        "none": NoSolver(),
+        "alignment": AlignmentSolver(model.geometry_weight),
+    }
+    return Matcher(
+        backbone,
+        SplineRefinement(model.image_size, compute.dtype) if model.refinement else None,
+        CosineAffinity() if model.solver == "alignment" else GatedAffinity(),
+        choose("model.solver", model.solver, solvers),
+    )
+
+
+def _chm(model: ConfigDict, compute: Compute) -> CHMNet:
+    kind = choose("model.kernel", model.kernel, {kind: kind for kind in KINDS})
+    if model.kernel_size < 1 or model.kernel_size % 2 == 0 or model.channels < 1:
+        raise InputError("model.kernel_size must be odd, and it and model.channels positive.")
+    votings = {
+        "convolutional": ConvolutionalVoting(kind, model.kernel_size, model.channels, compute.dtype),
+        "global": BaselineVoting(True, model.kernel_size),
+        "none": BaselineVoting(False),
+    }
+    return CHMNet(
+        make_network(model.backbone, compute),
+        None if model.share_backbone else make_network(model.backbone, compute),
+        choose("model.voting", model.voting, votings),
+        model.image_size,
+        compute,
+    )
+
+
+def _compute(model: ConfigDict, platform: str | None) -> Compute:
     device = jax.local_devices()[0]
     # NVIDIA GPUs before Ampere have neither quick bfloat16 nor cuDNN's fused attention.
     nvidia = platform is None and "cuda" in device.client.platform_version
@@ -81,5 +125,8 @@ def _compute(model: ConfigDict, platform: str | None, head_width: int) -> Comput
         "float32": jnp.float32,
     }
     dtype = choose("model.dtype", model.dtype, dtypes)
-    fused = model.cudnn_attention and modern and dtype == jnp.bfloat16 and head_width in range(8, 129, 8)
-    return Compute(dtype, fused)
+    backbone = model.get("backbone", {})
+    fits = backbone.get("heads") and backbone.width // backbone.heads in range(8, 129, 8)
+    return Compute(
+        dtype, bool(model.cudnn_attention and modern and dtype == jnp.bfloat16 and fits), model.remat
+    )

@@ -1,4 +1,4 @@
-"""What all backbones share: pixel normalisation, arithmetic settings and the per-point output."""
+"""What all backbones share: pixel normalisation, arithmetic settings and their outputs."""
 
 import dataclasses
 from typing import NamedTuple
@@ -19,6 +19,15 @@ class Compute:
 
     dtype: DTypeLike = jnp.float32
     cudnn_attention: bool = False
+    remat: bool = False  # recompute each block in the backward pass, to save memory
+
+
+class FeatureMaps(NamedTuple):
+    """A network's output: a late map, the last map, and a vector for the whole image."""
+
+    earlier: Float[Array, "batch rows1 cols1 width"]
+    last: Float[Array, "batch rows2 cols2 width"]
+    summary: Float[Array, "batch width"]
 
 
 class PointFeatures(NamedTuple):

@@ -38,9 +38,19 @@ class Pretrained:
     def rename(self, pattern: str, replacement: str) -> None:
         self._tensors = {re.sub(pattern, replacement, name): x for name, x in self._tensors.items()}
 
-    def take(self, name: str) -> np.ndarray:
+    def split(self, pattern: str, replacements: list[str]) -> None:
+        """Cuts each tensor whose whole name matches into equal parts along its first axis."""
+        for match in filter(None, [re.fullmatch(pattern, name) for name in self._tensors]):
+            parts = np.split(self._tensors.pop(match[0]), len(replacements))
+            self._tensors.update(zip(map(match.expand, replacements), parts, strict=True))
+
+    def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._tensors:
-            raise InputError(f"{self.source} lacks the tensor {name}.")
+            raise InputError(f"{self.source} lacks the tensor {name}. Are these weights for this backbone?")
+        return self._tensors[name].shape
+
+    def take(self, name: str) -> np.ndarray:
+        self.shape(name)
         return np.asarray(self._tensors.pop(name), np.float32)
 
     def finish(self, unused: str) -> None:

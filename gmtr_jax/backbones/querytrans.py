@@ -1,6 +1,7 @@
 """QueryTrans: a ViT with one extra token for each keypoint (Guo et al., Eq. 5)."""
 
 import math
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, UInt8
 
 from gmtr_jax.backbones.base import Compute, PointFeatures, normalise
-from gmtr_jax.backbones.vit import KeyTokens, Tap, ViT, ViTSpec
+from gmtr_jax.backbones.transformer import KeyTokens, Tap, Transformer, ViTSpec
 from gmtr_jax.ops import bilinear_sample, unit
 
 
@@ -51,27 +52,35 @@ class QueryTrans(nn.Module):
 
     spec: ViTSpec
     compute: Compute = Compute()
-    scale_key_logits: bool = True  # the authors' code leaves out the 1/sqrt(d) for key tokens
+    scale_key_logits: bool = True  # the authors' code leaves out the 1/sqrt(d) for filtered key tokens
     centre_filter: bool = True  # the authors' filter is half a patch off
+    bilinear: bool = True  # without, the key token after the block before takes the sample's place
+    filtered: bool = True  # without, a key token attends to the whole image and to itself
 
-    def setup(self) -> None:
-        self.vit = ViT(self.spec, self.compute)
-        nn.share_scope(self, self.vit)
+    BATCH_NORM: ClassVar[bool] = False
 
     def __call__(
-        self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"]
+        self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"], train: bool = False
     ) -> PointFeatures:
-        last = self.taps(images, points)[-1]
-        sampled = bilinear_sample(last.grid, points, self.spec.patch_size)
-        return PointFeatures(jnp.concatenate([unit(last.keys), unit(sampled)], -1), last.summary)
+        taps = self.taps(images, points)[-2:]
+        last = taps[-1]
+        if self.bilinear:
+            first, second = last.keys, bilinear_sample(last.grid, points, self.spec.patch_size)
+        else:
+            first, second = taps[0].keys, last.keys
+        return PointFeatures(jnp.concatenate([unit(first), unit(second)], -1), last.summary)
 
+    @nn.compact
     def taps(self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"]) -> list[Tap]:
         """The image and key tokens after every block."""
         spec = self.spec
         pixels = normalise(images, spec.mean, spec.std)
+        cells = filter_cells(points, spec.grid(*images.shape[1:3]), spec.patch_size, self.centre_filter)
         keys = KeyTokens(
             patches=key_patches(pixels, points, spec.patch_size),
-            cells=filter_cells(points, spec.grid(*images.shape[1:3]), spec.patch_size, self.centre_filter),
-            gain=1.0 if self.scale_key_logits else math.sqrt(spec.width // spec.heads),
+            cells=cells if self.filtered else None,
+            gain=math.sqrt(spec.width // spec.heads) if self.filtered and not self.scale_key_logits else 1.0,
         )
-        return self.vit(pixels, keys)
+        body = Transformer(self.compute, False, spec)
+        nn.share_scope(self, body)
+        return body(pixels, keys)

@@ -1,142 +1,117 @@
-"""The Vision Transformer, with room for extra tokens that read the image but are not read by it."""
+"""The plain ViT, and its published weights (DINOv2's too) in timm's or transformers' naming."""
 
-import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Float, UInt8
 
-from gmtr_jax.backbones.base import IMAGENET_MEAN, IMAGENET_STD, RGB, Compute
+from gmtr_jax.backbones.base import FeatureMaps, normalise
+from gmtr_jax.backbones.network import Network
+from gmtr_jax.backbones.transformer import Transformer, ViTSpec, standard_heads
+from gmtr_jax.backbones.pretrained import Pretrained
+from gmtr_jax.errors import InputError
 
-
-@dataclasses.dataclass(frozen=True)
-class ViTSpec:
-    """A ViT's architecture and the pixel statistics of its weights. The defaults are ViT-B/16."""
-
-    width: int = 768
-    depth: int = 12
-    heads: int = 12
-    patch_size: int = 16
-    epsilon: float = 1e-6
-    layer_scale: bool = False  # DINOv2 scales each residual branch by channel
-    mean: RGB = IMAGENET_MEAN
-    std: RGB = IMAGENET_STD
-
-    def grid(self, height: int, width: int) -> tuple[int, int]:
-        """Rows and columns of patches. A last partial patch is filled with the mean colour."""
-        return math.ceil(height / self.patch_size), math.ceil(width / self.patch_size)
-
-
-class KeyTokens(NamedTuple):
-    """Extra tokens, each embedded from its own patch and attending to some cells of the grid."""
-
-    patches: Float[Array, "batch n patch patch 3"]
-    cells: Bool[Array, "batch n cells"]
-    gain: float  # multiplies their attention logits
+_TO_TIMM = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.mask_token": "mask_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^(encoder\.layer|layers)\.": "blocks.",
+    r"\.attention\.(?:attention\.(q|k|v)(?:uery|ey|alue)|(q|k|v)_proj)": r".attn.\1\2",
+    r"\.attention\.(output\.dense|o_proj)": ".attn.proj",
+    r"\.intermediate\.dense": ".mlp.fc1",
+    r"\.output\.dense": ".mlp.fc2",
+    r"\.layernorm_before": ".norm1",
+    r"\.layernorm_after": ".norm2",
+    r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
+    r"^(layernorm|fc_norm)\.": "norm.",  # fc_norm: MAE's classifier normalises the mean token instead
+}
 
 
-class Tap(NamedTuple):
-    """The tokens after one block, through the final norm."""
+class ViT(Network):
+    """The plain ViT. Its maps are the grid tokens after the last two blocks."""
 
-    summary: Float[Array, "batch width"]
-    grid: Float[Array, "batch rows cols width"]
-    keys: Float[Array, "batch n width"]
-
-
-class Block(nn.Module):
-    """A pre-norm block in which all tokens ask, and the first `readable` answer."""
-
-    spec: ViTSpec
-    compute: Compute
-    readable: int
+    SPEC, BATCH_NORM = ViTSpec, False
 
     @nn.compact
-    def __call__(
-        self,
-        tokens: Float[Array, "batch t width"],
-        mask: Bool[Array, "batch 1 t readable"] | None,
-        gain: Float[Array, "t 1 1"] | None,
-    ) -> Float[Array, "batch t width"]:
-        spec, dtype = self.spec, self.compute.dtype
+    def __call__(self, images: UInt8[Array, "batch h w 3"], train: bool = False) -> FeatureMaps:
+        body = Transformer(self.compute, train, self.spec)
+        nn.share_scope(self, body)
+        taps = body(normalise(images, self.spec.mean, self.spec.std))[-2:]
+        return FeatureMaps(taps[0].grid, taps[-1].grid, taps[-1].summary)
 
-        def dense(name: str, width: int, x: Array) -> Array:
-            # XLA's CPU products are far quicker on matrices than on stacks of them.
-            flat = nn.Dense(width, dtype=dtype, name=name)(x.reshape(-1, x.shape[-1]))
-            return flat.reshape(*x.shape[:-1], width)
+    @staticmethod
+    def describe(weights: Pretrained) -> dict[str, Any]:
+        config = weights.config
+        if config.get("hidden_act", "gelu") != "gelu":
+            raise InputError(f"{weights.source} uses {config['hidden_act']}; only GELU is supported.")
+        for pattern, replacement in _TO_TIMM.items():
+            weights.rename(pattern, replacement)
+        width, _, patch_size, _ = weights.shape("patch_embed.proj.weight")
+        heads = config.get("num_attention_heads", config.get("model_args", {}).get("num_heads"))
+        return {
+            "width": width,
+            "depth": weights.count(r"blocks\.\d+\.norm1\.weight"),
+            "patch_size": patch_size,
+            "layer_scale": "blocks.0.ls1.gamma" in weights,
+            "epsilon": config.get("layer_norm_eps", 1e-6),
+            **({"heads": heads} if heads else standard_heads(width)),
+        }
 
-        def scaled(name: str, x: Array) -> Array:
-            return x * self.param(name, nn.initializers.ones, (spec.width,)) if spec.layer_scale else x
-
-        x = dense("qkv", 3 * spec.width, nn.LayerNorm(spec.epsilon, name="norm1")(tokens))
-        q, k, v = (part.reshape(*x.shape[:2], spec.heads, -1) for part in jnp.split(x, 3, -1))
-        x = jax.nn.dot_product_attention(
-            q if gain is None else (q * gain).astype(dtype),
-            k[:, : self.readable],
-            v[:, : self.readable],
-            mask=mask,
-            implementation="cudnn" if self.compute.cudnn_attention else "xla",
-        )
-        tokens += scaled("scale1", dense("out", spec.width, x.reshape(tokens.shape)))
-
-        x = dense("mlp1", 4 * spec.width, nn.LayerNorm(spec.epsilon, name="norm2")(tokens))
-        return tokens + scaled("scale2", dense("mlp2", spec.width, gelu(x)))
+    @nn.nowrap
+    def convert(self, weights: Pretrained, image_size: int) -> dict[str, Any]:
+        return {"params": _parameters(weights, self.spec, image_size)}
 
 
-def gelu(x: Array) -> Array:
-    """The exact GELU, through `erf`: `jax.nn.gelu` uses `erfc`, which costs several times more."""
-    wide = x.astype(jnp.float32)
-    return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+def _parameters(weights: Pretrained, spec: ViTSpec, image_size: int) -> dict[str, Any]:
+    def dense(name: str) -> dict[str, np.ndarray]:
+        return {"kernel": weights.take(f"{name}.weight").T, "bias": weights.take(f"{name}.bias")}
+
+    def norm(name: str) -> dict[str, np.ndarray]:
+        return {"scale": weights.take(f"{name}.weight"), "bias": weights.take(f"{name}.bias")}
+
+    def block(name: str) -> dict[str, Any]:
+        fused = f"{name}.attn.qkv.weight" in weights
+        parts = [dense(f"{name}.attn.{part}") for part in (["qkv"] if fused else "qkv")]
+        return {
+            "norm1": norm(f"{name}.norm1"),
+            "qkv": {key: np.concatenate([part[key] for part in parts], -1) for key in parts[0]},
+            "out": dense(f"{name}.attn.proj"),
+            "norm2": norm(f"{name}.norm2"),
+            "mlp1": dense(f"{name}.mlp.fc1"),
+            "mlp2": dense(f"{name}.mlp.fc2"),
+            **{f"scale{i}": weights.take(f"{name}.ls{i}.gamma") for i in (1, 2) if spec.layer_scale},
+        }
+
+    patch = weights.take("patch_embed.proj.weight").transpose(2, 3, 1, 0)
+    position = weights.take("pos_embed")[0]
+    if math.isqrt(len(position) - 1) ** 2 != len(position) - 1:
+        raise InputError(f"{weights.source}: {len(position)} positions are not a class token and a square.")
+    params = {
+        "patch": {"kernel": patch, "bias": weights.take("patch_embed.proj.bias")},
+        "class_token": weights.take("cls_token").reshape(-1),
+        "position": resize_positions(position, math.ceil(image_size / spec.patch_size)),
+        "final_norm": norm("norm"),
+        **{f"block{i + 1}": block(f"blocks.{i}") for i in range(spec.depth)},
+    }
+    weights.finish(unused=r"(head|classifier|pooler)\.|mask_token")
+    return params
 
 
-class ViT(nn.Module):
-    """Maps normalised images to one `Tap` a block. Under `jit`, unused taps cost nothing."""
+def resize_positions(table: Float[np.ndarray, "tokens width"], side: int) -> Float[np.ndarray, "new width"]:
+    """Resizes the grid part of a position table to `side` x `side`, as transformers does.
 
-    spec: ViTSpec
-    compute: Compute = Compute()
-
-    @nn.compact
-    def __call__(self, images: Float[Array, "batch h w 3"], keys: KeyTokens | None = None) -> list[Tap]:
-        spec, size = self.spec, self.spec.patch_size
-        batch, height, width, _ = images.shape
-        rows, cols = spec.grid(height, width)
-        cells = rows * cols
-
-        images = jnp.pad(images, [(0, 0), (0, rows * size - height), (0, cols * size - width), (0, 0)])
-        patches = images.reshape(batch, rows, size, cols, size, 3).swapaxes(2, 3)
-        patches = patches.reshape(batch, cells, size, size, 3)
-        if keys is not None:
-            patches = jnp.concatenate([patches, keys.patches], 1)
-        embed = nn.DenseGeneral(spec.width, axis=(-3, -2, -1), dtype=self.compute.dtype, name="patch")
-
-        init = nn.initializers.normal(0.02)
-        class_token = self.param("class_token", init, (spec.width,))
-        position = self.param("position", init, (1 + cells, spec.width))
-        tokens = jnp.concatenate([jnp.tile(class_token, (batch, 1, 1)), embed(patches)], 1)
-        count = tokens.shape[1]
-        tokens += jnp.pad(position, [(0, count - 1 - cells), (0, 0)])  # key tokens have no position
-
-        # cuDNN's kernel refuses odd lengths and is quickest on multiples of 8.
-        multiple = 8 if self.compute.cudnn_attention else 1
-        padded, readable = count + -count % multiple, 1 + cells + -(1 + cells) % multiple
-        tokens = jnp.pad(tokens, [(0, 0), (0, padded - count), (0, 0)])
-        mask = gain = None
-        if keys is not None or readable > 1 + cells:
-            mask = jnp.broadcast_to(jnp.arange(readable) <= cells, (batch, 1, padded, readable))
-        if keys is not None and mask is not None:
-            key_rows = jnp.pad(keys.cells, [(0, 0), (0, 0), (1, readable - 1 - cells)])
-            mask = mask.at[:, 0, 1 + cells : count].set(key_rows)
-            if keys.gain != 1:
-                gain = jnp.where(jnp.arange(padded) > cells, keys.gain, 1.0)[:, None, None]
-
-        final_norm = nn.LayerNorm(spec.epsilon, name="final_norm")
-        taps = []
-        for index in range(1, spec.depth + 1):
-            tokens = Block(spec, self.compute, readable, name=f"block{index}")(tokens, mask, gain)
-            x = final_norm(tokens)
-            grid = x[:, 1 : 1 + cells].reshape(batch, rows, cols, spec.width)
-            taps.append(Tap(x[:, 0], grid, x[:, 1 + cells : count]))
-        return taps
+    That is PyTorch's bicubic kernel (a = -0.75), which neither JAX nor Pillow offers.
+    """
+    old, a = math.isqrt(len(table) - 1), -0.75
+    centres = (np.arange(side) + 0.5) * old / side - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    d = np.abs(centres[:, None] - taps)
+    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
+    matrix = (weights[..., None] * np.eye(old)[taps.clip(0, old - 1)]).sum(1)
+    grid = np.einsum("yr,xc,rcd->yxd", matrix, matrix, table[1:].reshape(old, old, -1), optimize=True)
+    return np.concatenate([table[:1], grid.reshape(side * side, -1)], dtype=np.float32)

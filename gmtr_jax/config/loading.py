@@ -4,7 +4,6 @@ import ast
 import difflib
 import importlib.resources
 import inspect
-import math
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,11 +20,14 @@ _AT_LEAST = {
     "model.image_size": 1,
     "train.steps": 0,
     "train.batch_size": 1,
+    "train.microbatches": 1,
+    "train.keep_checkpoints": 1,
     "train.rate": 0,
     "train.backbone_rate": 0,
     "train.log_every": 1,
     "train.checkpoint_every": 1,
     "train.validate_every": 0,
+    "eval.alpha": 0,
     "eval.pairs_per_class": 1,
 }
 
@@ -50,8 +52,8 @@ def load_config(source: str, overrides: Mapping[str, str] | None = None) -> tupl
         parent = config[section] if section else config
         parent[name] = _parse(key, text, parent.get_type(name))
     for key, value in flatten(config).items():
-        if key in _AT_LEAST and not _AT_LEAST[key] <= value < math.inf:
-            raise InputError(f"{key} must be at least {_AT_LEAST[key]}, not {value}.")
+        if key in _AT_LEAST and not _AT_LEAST[key] <= value <= 1e30:
+            raise InputError(f"{key} must be finite and at least {_AT_LEAST[key]}, not {value}.")
     return "_".join([path.stem, *filter(None, argument.split(","))]), config.lock()
 
 

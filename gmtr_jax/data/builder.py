@@ -2,7 +2,10 @@
 
 import abc
 import contextlib
+import hashlib
 import io
+import logging
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,11 +13,34 @@ from typing import Any, ClassVar
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
-from PIL import Image
 
-from gmtr_jax.data.record import Record
+from gmtr_jax.data.images import check_geometry, opened, shown_size
+from gmtr_jax.data.record import DIFFICULTIES, Record
 from gmtr_jax.data.source import Layout, Source, reading
 from gmtr_jax.errors import InputError
+
+tfds.disable_progress_bar()
+# TFDS warns of each folder that it has not prepared yet.
+logging.getLogger("absl").addFilter(lambda record: "has no dataset_info.json" not in record.getMessage())
+
+
+class Prepared:
+    """A prepared data set in a local folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._builder = tfds.builder_from_directory(folder)
+        info = self._builder.info
+        self.name: str = info.name
+        self.splits: list[str] = list(info.splits)
+        self.lists_pairs: bool = info.metadata["lists_pairs"]
+        self.threshold: str = info.metadata["threshold"]
+        self.digest: str = info.metadata["digest"]
+
+    def examples(self, split: str) -> Sequence[dict[str, Any]]:
+        """Random access to a split. Images stay encoded."""
+        if split not in self.splits:
+            raise InputError(f"{self.name} has no '{split}' split here, only: {', '.join(self.splits)}.")
+        return self._builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
 
 
 class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
@@ -23,37 +49,37 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
     VERSION = tfds.core.Version("1.0.0")
     LAYOUT: ClassVar[Layout | None] = None
     LISTS_PAIRS: ClassVar[bool] = False  # otherwise any two records of a category are a pair
+    THRESHOLD: ClassVar[str] = "box"  # what its PCK is usually relative to
 
     def __init__(self, root: Path, cache: Path, variant: str = "") -> None:
-        """Reads under `root` and writes under `cache`. `variant` names any options that change the records."""
+        """Reads under `root` and writes under `cache`. `variant` names all else that shapes the records."""
         self._source = Source(self.LAYOUT, root.resolve()) if self.LAYOUT else None
-        self._folder = cache / ((self._source.fingerprint() if self._source else self.name) + variant)
+        self.key = f"{self.VERSION}-{self._source.fingerprint() if self._source else ''}{variant}"
         self._parts: dict[str, Path] = {}
-        super().__init__(data_dir=self._folder, file_format="array_record")
+        self._digest = hashlib.sha256()
+        super().__init__(data_dir=cache / self.name / self.key, file_format="array_record")
 
     @abc.abstractmethod
     def read(self, parts: Mapping[str, Path]) -> Mapping[str, Iterable[Record]]:
         """The records of each split, from the paths of the layout's parts."""
 
-    def prepare(self) -> None:
-        if self.is_prepared():
-            return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self._folder / "lock"), contextlib.ExitStack() as stack:
-            if self.is_prepared():  # by another process, while this one waited
-                self.info.read_from_directory(self.data_dir)
-                return
-            if self._source:
-                self._parts = stack.enter_context(self._source.open(self._folder))
-            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # TFDS speaks of downloading
-            stack.enter_context(tfds.core.utils.tqdm_utils.disable_progress_bar() or contextlib.nullcontext())
-            self.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-
-    def examples(self, split: str) -> Sequence[dict[str, Any]]:
-        """Random access to a prepared split. Images stay encoded."""
-        if split not in self.info.splits:
-            raise InputError(f"{self.name} has no '{split}' split here, only: {', '.join(self.info.splits)}.")
-        return self.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
+    def prepare(self) -> Path:
+        """The folder of the prepared data. Any number of processes may ask at once."""
+        folder, top = Path(self.data_dir), Path(self.data_dir_root)
+        if not folder.exists():  # TFDS renames it into place when it is whole
+            top.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(top / "lock"), contextlib.ExitStack() as stack:
+                if not folder.exists():
+                    print(f"Preparing {self.name} in {top}", file=sys.stderr)
+                    if self._source:
+                        self._parts = stack.enter_context(self._source.open(top))
+                    stack.enter_context(
+                        contextlib.redirect_stdout(io.StringIO())
+                    )  # TFDS speaks of downloading
+                    self.download_and_prepare(
+                        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+                    )
+        return folder
 
     def _info(self) -> tfds.core.DatasetInfo:
         def array(dtype: type, *shape: int | None) -> tfds.features.Tensor:
@@ -68,32 +94,46 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
             "labels": tfds.features.Sequence(tfds.features.Text()),
             "box": array(np.float32, None),
             "partners": array(np.int32, None),
+            "difficulty": array(np.int32, None, len(DIFFICULTIES)),
         }
         return tfds.core.DatasetInfo(
             builder=self,
             description=type(self).__doc__,
             features=tfds.features.FeaturesDict(features),
+            metadata=tfds.core.MetadataDict(lists_pairs=self.LISTS_PAIRS, threshold=self.THRESHOLD),
             disable_shuffling=True,
         )
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Any]:
-        return {split: self._generate_examples(records) for split, records in self.read(self._parts).items()}
+        return {
+            split: self._generate_examples(split, records)
+            for split, records in self.read(self._parts).items()
+        }
 
-    def _generate_examples(self, records: Iterable[Record]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _generate_examples(
+        self, split: str, records: Iterable[Record]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
         for index, record in enumerate(records):
             with reading(Path(record.category, record.name)):
                 example = _checked(record)
+            # A digest of the content, by which a workdir knows its data wherever that has moved.
+            self._digest.update(repr((split, record.category, list(record.labels))).encode() + record.image)
+            self._digest.update(b"".join(example[key].tobytes() for key in ("points", "box", "partners")))
+            self.info.metadata["digest"] = self._digest.hexdigest()[:16]
             yield index, example
 
 
 def _checked(record: Record) -> dict[str, Any]:
-    points, box = np.asarray(record.points, np.float32).reshape(-1, 2), np.asarray(record.box, np.float32)
-    if not np.isfinite(points).all():
-        raise ValueError("it has a point that is not finite")
+    points = np.asarray(record.points, np.float32).reshape(-1, 2)
     if len(set(record.labels)) != len(points):
         raise ValueError(f"its {len(points)} points do not each have a label of their own")
-    if len(box) and not (len(box) == 4 and np.isfinite(box).all() and (box[2:] > box[:2]).all()):
-        raise ValueError(f"its box {box.tolist()} has no area")
-    size = np.array(Image.open(io.BytesIO(record.image)).size, np.int32)
-    partners = np.asarray(record.partners, np.int32)
-    return vars(record) | {"points": points, "box": box, "size": size, "partners": partners}
+    with opened(io.BytesIO(record.image), f"{record.category}/{record.name}") as image:
+        size = shown_size(image)
+    check_geometry(points, record.box, size, slack=np.inf)  # the published protocols keep points anywhere
+    return vars(record) | {
+        "size": np.array(size, np.int32),
+        "points": points,
+        "box": np.asarray(record.box, np.float32),
+        "partners": np.asarray(record.partners, np.int32),
+        "difficulty": np.asarray(record.difficulty, np.int32).reshape(-1, len(DIFFICULTIES)),
+    }

@@ -15,11 +15,13 @@ from gmtr_jax.errors import InputError
 class Generated(KeypointBuilder):
     """Four kinds of toy creature at any rotation. Validation and test are each a sixteenth of the images."""
 
+    THRESHOLD = "image"
+
     def __init__(self, root: Path, cache: Path, images: int) -> None:
         if images < 32 * len(SKELETONS):
             raise InputError(f"data.images must be at least {32 * len(SKELETONS)}, not {images}.")
         self._counts = {"train": images - images // 16 * 2, "validation": images // 16, "test": images // 16}
-        super().__init__(root, cache, variant=f"-{images}")
+        super().__init__(root, cache, variant=str(images))
 
     def read(self, parts: Mapping[str, Path]) -> Mapping[str, Iterable[Record]]:
         return {split: self._records(split, seed) for seed, split in enumerate(self._counts)}

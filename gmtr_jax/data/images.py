@@ -1,23 +1,86 @@
 """Decoding images, and taking them and their points into a model's square frame."""
 
+import contextlib
 import dataclasses
-import io
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 from jaxtyping import Float, UInt8
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from gmtr_jax.errors import InputError
 
+MAX_PIXELS = 150_000_000
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "WEBP",
+    "TIFF",
+    "BMP",
+    "GIF",
+    "PPM",
+    "AVIF",
+)  # not EPS, which Pillow hands to Ghostscript
 
-def decode(data: bytes, name: str) -> Image.Image:
-    """An encoded image as RGB."""
+
+@contextlib.contextmanager
+def opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
+    """An image whose pixels are not yet decoded. Any failure, then or later, gets a message with its name."""
     try:
-        return Image.open(io.BytesIO(data)).convert("RGB")
-    except OSError as error:
-        raise InputError(f"{name} is not a readable image: {error}") from error
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(
+                file, formats=[x for x in _FORMATS if x in Image.registered_extensions().values()]
+            )
+        with image:
+            check_pixels(image.size, name)
+            yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels.") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not an image in a supported format ({', '.join(_FORMATS)}).") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(
+            f"Cannot read the image {name}: {getattr(error, 'strerror', None) or error}."
+        ) from error
+
+
+def check_pixels(size: Sequence[int], name: str) -> None:
+    if not 0 < size[0] * size[1] <= MAX_PIXELS:
+        raise InputError(f"{name} is {size[0]} x {size[1]}; an image needs from 1 to {MAX_PIXELS:,} pixels.")
+
+
+def shown_size(image: Image.Image) -> tuple[int, int]:
+    """Width and height as a viewer shows them, without decoding. Pillow turns TIFF files by itself."""
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if turned else image.size
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """8-bit RGB, turned as its EXIF tag says, and over white where it is transparent."""
+    image.load()
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion would clip these at 255
+        image = Image.fromarray(to_bytes(np.asarray(image)))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """Scales pixels to 8 bits from the narrowest usual range that holds them: 1, 255, 10, 12, 14 or 16 bits."""
+    if values.dtype == np.uint8:
+        return values
+    low, high = float(values.min()), float(values.max())
+    tops = [top for top in (1, 255, 1023, 4095, 16383, 65535) if low >= -0.1 * top and high <= 1.1 * top]
+    if not tops or low < -0.1 * max(high, 1):  # filters overshoot a little; normalised images go far below 0
+        raise ValueError(f"its values run from {low:g} to {high:g}, not from 0 to 1, 255 or 65535")
+    return (values.astype(np.float32) * (255 / tops[0])).round().clip(0, 255).astype(np.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +90,17 @@ class Frame:
     box: tuple[float, float, float, float]
     size: int
 
+    @property
+    def aspect(self) -> float:
+        return (self.box[2] - self.box[0]) / (self.box[3] - self.box[1])
+
     def to_model(self, points: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n 2"]:
         corner, far_corner = np.reshape(self.box, (2, 2))
         return ((points - corner) * self.size / (far_corner - corner)).astype(np.float32)
+
+    def to_image(self, points: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n 2"]:
+        corner, far_corner = np.reshape(self.box, (2, 2))
+        return points * (far_corner - corner) / self.size + corner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +108,11 @@ class Preprocessing:
     """How a model wants its images."""
 
     size: int
-    crop_to_box: bool = True
+    crop_to_box: bool = True  # in a data set; a box that a user passes is always used
     resample: str = "bicubic"
 
     def frame(self, image_size: Sequence[int], box: Sequence[float] = ()) -> Frame:
-        left, top, right, bottom = box if self.crop_to_box and len(box) else (0, 0, *image_size)
+        left, top, right, bottom = box if len(box) else (0, 0, *image_size)
         return Frame((float(left), float(top), float(right), float(bottom)), self.size)
 
     def pixels(self, image: Image.Image, frame: Frame) -> UInt8[np.ndarray, "size size 3"]:
@@ -51,5 +122,27 @@ class Preprocessing:
             x, y = math.floor(left), math.floor(top)
             image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))
             left, top, right, bottom = left - x, top - y, right - x, bottom - y
-        resample = Image.Resampling[self.resample.upper()]
-        return np.asarray(image.resize((self.size, self.size), resample, (left, top, right, bottom)))
+        resample, box = Image.Resampling[self.resample.upper()], (left, top, right, bottom)
+        # Very large photos are first shrunk by a whole factor, which is quicker and looks the same.
+        return np.asarray(image.resize((frame.size, frame.size), resample, box, reducing_gap=4))
+
+
+def check_geometry(points: np.ndarray, box: Sequence[float], size: Sequence[int], slack: float) -> None:
+    """Raises ValueError for a bad box, or a point more than `slack` image sizes outside the image."""
+    bounds, shape = np.array(size), f"the {size[0]} x {size[1]} image"
+    if len(box):
+        corners = np.reshape(box, (2, 2)) if len(box) == 4 else np.zeros((2, 2))
+        if not (corners[1] > corners[0]).all():
+            raise ValueError(
+                f"the box {np.round(box, 1).tolist()} is not left, top, right, bottom with some area"
+            )
+        if (corners[1] <= 0).any() or (corners[0] >= bounds).any() or (abs(corners / bounds - 0.5) > 1).any():
+            raise ValueError(f"the box {np.round(box, 1).tolist()} lies far outside {shape}")
+    if not np.isfinite(points).all():
+        raise ValueError(f"point {np.isfinite(points).all(1).argmin() + 1} is not finite")
+    if (far := (abs(points / bounds - 0.5) > 0.5 + slack).any(1)).any():
+        x, y = points[far.argmax()]
+        raise ValueError(
+            f"point {far.argmax() + 1}, ({x:g}, {y:g}), lies far outside {shape}. Points must be (x, y) in "
+            "pixels of the picture as shown, at this size"
+        )

@@ -43,17 +43,25 @@ class Pairs:
             return max(1, int(self.split.shared_counts(np.concatenate(self._listed)).max()))
         return self.split.max_points
 
-    def draw(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, "count 2"]:
-        """Training pairs: a class at random, then one of its usable pairs."""
+    def draw(self, rng: np.random.Generator, count: int, balanced: bool) -> Int[np.ndarray, "count 2"]:
+        """Usable training pairs, with all classes equally likely if `balanced`, or else all pairs."""
         categories = np.flatnonzero(self._counts)
+        shares = None if balanced else self._counts[categories] / self._counts.sum()
         found: list[np.ndarray] = []
-        for _ in range(1000 * count):
-            category = rng.choice(categories)
-            candidates = self._usable(self._pairs(category, rng.integers(self._counts[category], size=32)))
-            found.extend(candidates[:1])
+        for _ in range(1000 + 100 * count):
+            category = rng.choice(categories, p=shares)
+            candidates = self._pairs(category, rng.integers(self._counts[category], size=32))
+            found.extend(self._usable(candidates if balanced else candidates[:1])[:1])
             if len(found) == count:
                 return np.array(found)
         raise self._none_usable()
+
+    def difficulty(self, pairs: Int[np.ndarray, "pairs 2"]) -> Int[np.ndarray, "pairs 4"] | None:
+        """Each pair's `DIFFICULTIES`, if the data set gives them."""
+        partners, labels = self.split.listed_partners, self.split.difficulty
+        if partners is None or not any(map(len, labels)):
+            return None
+        return np.array([labels[a][(partners[a] == b).argmax()] for a, b in pairs])
 
     def all(self) -> Selection:
         """Every pair, once."""
@@ -71,10 +79,8 @@ class Pairs:
         """
         chosen = []
         for category, count in enumerate(self._counts):
-            drawn = np.sort(
-                self._pairs(category, rng.choice(count, min(count, 50 * per_class), replace=False))
-            )
-            drawn = drawn[np.sort(np.unique(drawn, axis=0, return_index=True)[1])]
+            drawn = self._pairs(category, rng.choice(count, min(count, 50 * per_class), replace=False))
+            drawn = drawn[np.sort(np.unique(np.sort(drawn), axis=0, return_index=True)[1])]
             usable_so_far = np.cumsum(self.split.shared_counts(drawn) >= self.min_points)
             chosen.append(drawn[: np.searchsorted(usable_so_far, per_class) + 1])
         return self._select(chosen)

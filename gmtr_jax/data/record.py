@@ -7,6 +7,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 
+# How hard a pair is, as SPair-71k labels it.
+DIFFICULTIES = ("viewpoint_variation", "scale_variation", "truncation", "occlusion")
+
+
 @dataclasses.dataclass
 class Record:
     """One annotated object. Points of two records of a category correspond when their labels are equal."""
@@ -19,3 +23,4 @@ class Record:
     box: Sequence[float] = ()  # left, top, right, bottom; or nothing
     # Where a data set lists its pairs: the position in the split of each record paired with this one.
     partners: Int[np.ndarray, " pairs"] | Sequence[int] = ()
+    difficulty: Sequence[Sequence[int]] = ()  # for each of those pairs, its `DIFFICULTIES`; or nothing

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import fnmatch
 import hashlib
+import itertools
 import os
 import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gmtr_jax.errors import InputError
@@ -22,10 +23,15 @@ class Layout:
     """What a data set looks like on disk."""
 
     folders: tuple[str, ...]  # its folder under the data root: the documented name, then other usual ones
-    parts: tuple[str, ...]  # files and folders inside it that must exist
+    parts: tuple[str, ...]  # files and folders inside it that must exist; "a|b" accepts either name
     archives: tuple[str, ...]  # lower-case patterns for the names of its archives
     tree: str  # the layout, for people
     origin: str  # where to obtain it
+    optional: tuple[str, ...] = ()  # parts that may be absent
+
+
+class MissingDataError(InputError):
+    """The original files are not where they were looked for."""
 
 
 class Source:
@@ -35,9 +41,9 @@ class Source:
         self.layout, self.root = layout, root
         # The root itself counts too: people point it at the data set as often as at the folder above.
         self._places = [path for name in layout.folders if (path := _descend(root, name))] + [root]
-        self._found = _search(self._places, layout.parts)
+        self._found = _search(self._places, layout)
         self._archives = []
-        if len(self._found) < len(layout.parts):
+        if not self._found.keys() >= {*layout.parts}:
             self._archives = [
                 path
                 for place in self._places
@@ -50,14 +56,11 @@ class Source:
 
     def fingerprint(self) -> str:
         """Changes whenever a file is added, removed or modified."""
-        digest = hashlib.sha256()
-        for top in [*self._found.values(), *self._archives]:
-            walk = sorted(os.walk(top, followlinks=True)) if top.is_dir() else [(top.parent, [], [top.name])]
-            for folder, _, names in walk:
-                for name in sorted(names):
-                    info = Path(folder, name).stat()
-                    digest.update(repr((str(folder), name, info.st_size, info.st_mtime_ns)).encode())
-        return digest.hexdigest()[:16]
+        files = [*self._archives]
+        for top in self._found.values():
+            files += [Path(at, name) for at, _, names in os.walk(top, followlinks=True) for name in names]
+            files += [top] if top.is_file() else []
+        return fingerprint(files)
 
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[dict[str, Path]]:
@@ -67,20 +70,29 @@ class Source:
             for archive in self._archives:
                 _unpack(archive, top)
             nested = [grandchild for child in _children(top) for grandchild in _children(child)]
-            found = _search([top, *_children(top), *nested], self.layout.parts) | self._found
-            if len(found) < len(self.layout.parts):
+            found = _search([top, *_children(top), *nested], self.layout) | self._found
+            if not found.keys() >= {*self.layout.parts}:
                 raise self._missing(found)
             yield found
 
     def _missing(self, found: dict[str, Path]) -> InputError:
         layout = self.layout
-        missing = ", ".join(part for part in layout.parts if part not in found)
+        missing = ", ".join(part.split("|")[0] for part in layout.parts if part not in found)
         problem = f"found no {missing}" if self.root.is_dir() else "there is no such folder"
-        return InputError(
+        return MissingDataError(
             f"Looked for {layout.folders[0]} in {self.root}, but {problem}. Expected, unpacked or with the "
             f"archive in its place:\n\n{self.root / layout.folders[0]}/\n{layout.tree}\n\n"
             f"Obtain it from {layout.origin}\nSet the data folder with --config.data.root or $GMTR_DATA_DIR."
         )
+
+
+def fingerprint(files: Iterable[Path], content: bytes = b"") -> str:
+    """A digest of the files' names, sizes and times, and of `content`."""
+    digest = hashlib.sha256(content)
+    for name in sorted(map(str, files)):
+        info = os.stat(name)  # noqa: PTH116 - pathlib would double the time for SPair-71k's 70,000 files
+        digest.update(repr((name, info.st_size, info.st_mtime_ns)).encode())
+    return digest.hexdigest()[:16]
 
 
 def _children(folder: Path) -> list[Path]:
@@ -97,9 +109,13 @@ def _descend(folder: Path, relative: str) -> Path | None:
     return folder
 
 
-def _search(places: list[Path], parts: tuple[str, ...]) -> dict[str, Path]:
+def _search(places: list[Path], layout: Layout) -> dict[str, Path]:
     """Each part at the first place that has it."""
-    return {part: path for place in reversed(places) for part in parts if (path := _descend(place, part))}
+    found: dict[str, Path] = {}
+    for place, part in itertools.product(places, layout.parts + layout.optional):
+        for path in filter(None, (_descend(place, name) for name in part.split("|"))):
+            found.setdefault(part, path)
+    return found
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gmtr_jax.data.builder import KeypointBuilder
-from gmtr_jax.data.record import Record
+from gmtr_jax.data.record import DIFFICULTIES, Record
 from gmtr_jax.data.source import Layout, reading
 from gmtr_jax.errors import InputError
 
@@ -24,8 +24,10 @@ class Spair(KeypointBuilder):
     LAYOUT = Layout(
         folders=("SPair-71k",),
         parts=("JPEGImages", "ImageAnnotation", "Layout/large"),
+        optional=("PairAnnotation",),
         archives=("spair-71k*",),
-        tree="  JPEGImages/<class>/<id>.jpg\n  ImageAnnotation/<class>/<id>.json\n  Layout/large/{trn,val,test}.txt",
+        tree="  JPEGImages/<class>/<id>.jpg\n  ImageAnnotation/<class>/<id>.json\n  Layout/large/{trn,val,test}.txt\n"
+        "  PairAnnotation/{trn,val,test}/<pair>.json (for results by difficulty)",
         origin="https://cvlab.postech.ac.kr/research/SPair-71k/",
     )
 
@@ -39,12 +41,15 @@ class Spair(KeypointBuilder):
 
 def _records(parts: Mapping[str, Path], pair_list: Path) -> Iterator[Record]:
     # One photo can be in two categories, so an object is a (category, photo).
-    partners = collections.defaultdict(list)
+    partners, difficulty = collections.defaultdict(list), collections.defaultdict(list)
+    annotations = parts["PairAnnotation"] / pair_list.stem if "PairAnnotation" in parts else None
     with reading(pair_list):
         for number, line in enumerate(pair_list.read_text("utf-8-sig").splitlines(), start=1):
             if match := _LINE.fullmatch(line.strip()):
                 source, target, category = match.groups()
                 partners[category, source].append((category, target))
+                if annotations and annotations.is_dir():
+                    difficulty[category, source].append(_difficulty(annotations, match[0]))
             elif line.strip():
                 raise ValueError(f"line {number} is not 'number-source-target:class': {line!r}")
         if not partners:
@@ -60,4 +65,14 @@ def _records(parts: Mapping[str, Path], pair_list: Path) -> Iterator[Record]:
             visible = {label: point for label, point in annotation["kps"].items() if point is not None}
             points, box = np.array(list(visible.values()), float), annotation["bndbox"]
         targets = [positions[key] for key in partners[category, name]]
-        yield Record(name, category, image, points, list(visible), box, targets)
+        yield Record(name, category, image, points, list(visible), box, targets, difficulty[category, name])
+
+
+def _difficulty(folder: Path, line: str) -> list[int]:
+    """A pair's file also repeats its two boxes and shared points, which the image files have given."""
+    path = folder / f"{line}.json"
+    if not path.exists():
+        path = path.with_name(path.name.replace(":", "_"))  # as Windows unpacks it
+    with reading(path):
+        annotation = json.loads(path.read_bytes())
+        return [int(annotation[name]) for name in DIFFICULTIES]

@@ -1,14 +1,15 @@
 """A prepared split, ready for a model: annotations in memory, pixels decoded on demand."""
 
 import functools
+import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
-from gmtr_jax.data.builder import KeypointBuilder
-from gmtr_jax.data.images import Preprocessing, decode
+from gmtr_jax.data.builder import Prepared
+from gmtr_jax.data.images import Frame, Preprocessing, as_shown, opened
 
 CACHE_BYTES = 2 * 2**30
 
@@ -25,19 +26,23 @@ class PairPoints(NamedTuple):
 class Split:
     """The images of one split, with their points in the model's frame, padded to the longest."""
 
-    def __init__(
-        self, builder: KeypointBuilder, name: str, preprocessing: Preprocessing, blank: bool = False
-    ) -> None:
+    def __init__(self, data: Prepared, name: str, preprocessing: Preprocessing, blank: bool = False) -> None:
         """`blank` replaces every image by grey: the control that shows what geometry alone achieves."""
         self.name, self.preprocessing, self._blank = name, preprocessing, blank
-        self._examples = builder.examples(name)
+        self._examples = data.examples(name)
         examples = [{**self._examples[i], "image": None} for i in range(len(self._examples))]
 
         self.names = [example["name"].decode() for example in examples]
         categories, self.category = np.unique([x["category"].decode() for x in examples], return_inverse=True)
         self.categories: list[str] = categories.tolist()
-        self.frames = [preprocessing.frame(example["size"], example["box"]) for example in examples]
-        self.listed_partners = [example["partners"] for example in examples] if builder.LISTS_PAIRS else None
+        cropping = preprocessing.crop_to_box
+        self.frames = [preprocessing.frame(x["size"], x["box"] if cropping else ()) for x in examples]
+        self.aspects = np.array([frame.aspect for frame in self.frames])
+        self.box_sides = np.array(
+            [_sides(frame, x["box"]) for frame, x in zip(self.frames, examples, strict=True)]
+        )
+        self.difficulty = [example["difficulty"] for example in examples]
+        self.listed_partners = [example["partners"] for example in examples] if data.lists_pairs else None
 
         self.max_points = max(1, *(len(example["points"]) for example in examples))
         self.points = np.zeros((len(examples), self.max_points, 2), np.float32)
@@ -49,13 +54,15 @@ class Split:
             numbers = [label_numbers.setdefault(label, len(label_numbers)) for label in example["labels"]]
             self.points[i, : len(order)] = self.frames[i].to_model(example["points"][order])
             self.labels[i, : len(order)] = np.array(numbers)[order]
-        self._pixels = functools.lru_cache(CACHE_BYTES // (3 * preprocessing.size**2))(self._decode)
+        self._pixels = functools.lru_cache(CACHE_BYTES // (3 * preprocessing.size**2))(self.picture)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def images(self, indices: Int[np.ndarray, "*batch"] | Sequence[int]) -> UInt8[np.ndarray, "*batch h w 3"]:
-        pixels = np.stack([self._pixels(index) for index in np.ravel(indices).tolist()])
+        pixels = np.stack(
+            [self._pixels(index, self.preprocessing.size) for index in np.ravel(indices).tolist()]
+        )
         return pixels.reshape(*np.shape(indices), *pixels.shape[1:])
 
     def shared_counts(self, pairs: Int[np.ndarray, "pairs 2"]) -> Int[np.ndarray, " pairs"]:
@@ -74,13 +81,17 @@ class Split:
         points = self.points[pairs[..., None], slots] * mask[..., None]
         return PairPoints(slots.astype(np.int32), points, mask, partners.astype(np.int32))
 
-    def _decode(self, index: int) -> np.ndarray:
+    def picture(self, index: int, size: int) -> UInt8[np.ndarray, "size size 3"]:
+        """An image's frame at any resolution."""
         if self._blank:
-            return np.full((self.preprocessing.size, self.preprocessing.size, 3), 128, np.uint8)
-        image = decode(
-            self._examples[index]["image"], f"{self.categories[self.category[index]]}/{self.names[index]}"
-        )
-        return self.preprocessing.pixels(image, self.frames[index])
+            return np.full((size, size, 3), 128, np.uint8)
+        name = f"{self.categories[self.category[index]]}/{self.names[index]}"
+        with opened(io.BytesIO(self._examples[index]["image"]), name) as image:
+            return self.preprocessing.pixels(as_shown(image), Frame(self.frames[index].box, size))
+
+
+def _sides(frame: Frame, box: np.ndarray) -> np.ndarray:
+    return np.ptp(frame.to_model(box.reshape(2, 2)), axis=0) if len(box) else np.full(2, np.nan)
 
 
 def _same(labels: Int[np.ndarray, "pairs 2 n"]) -> Bool[np.ndarray, "pairs n n"]:

@@ -15,8 +15,20 @@ CATEGORIES = ("Car", "Duck", "Face", "Motorbike", "Winebottle")
 TRAINING_IMAGES = 20
 _MALFORMED = "image_0160"  # a face with 8 points, so its labels are unknown; the standard split omits it
 
+# The photos that PF-WILLOW took. Cars_027a and Cars_030a are Cars_017b and Cars_004b under other names.
+_IN_PF_WILLOW = {
+    prefix + suffix
+    for prefix, suffixes in {
+        "060_00": "00 02 05 10 13 26 30 36 44 71",
+        "246_0": "001 002 003 006 010 018 019 021 029 032 038 042 052 056 061 080 090 091 099 100",
+        "Cars_0": "00a 01b 04b 06a 07a 08a 08b 09b 13b 14a 14b 15a 17a 17b 19a 19b 22a 27a 28a 28b 30a 31",
+        "Motorbikes_0": "01a 02a 03b 04b 07a 10a 10b 11a 15a 20 22 23 24 28 30 32 35 38 39 40",
+    }.items()
+    for suffix in suffixes.split()
+}
 
-def read_photo(image: Path, category: str) -> Record:
+
+def _record(image: Path, category: str) -> Record:
     """A photo and the ten points in the MATLAB file beside it."""
     with reading(image.with_suffix(".mat")) as path, path.open("rb") as file:
         points = np.asarray(scipy.io.loadmat(file)["pts_coord"]).T
@@ -26,8 +38,12 @@ def read_photo(image: Path, category: str) -> Record:
 
 
 class Willow(KeypointBuilder):
-    """Five classes with ten points each. The first 20 photos of a class, by name, are for training."""
+    """Five classes with ten points each. The first 20 photos of a class, by name, are for training.
 
+    A third split, `not_in_pf_willow`, is for training a model that will be tested on PF-WILLOW.
+    """
+
+    THRESHOLD = "extent"
     LAYOUT = Layout(
         folders=("WILLOW-ObjectClass", "WillowObject/WILLOW-ObjectClass", "WillowObject"),
         parts=CATEGORIES,
@@ -45,7 +61,8 @@ class Willow(KeypointBuilder):
                     f"{parts[category]} holds {len(photos)} PNG photos, too few for {TRAINING_IMAGES} training "
                     f"photos and a test pair. The full set has 40 or more in each class."
                 )
-            records = [read_photo(path, category) for path in photos]
+            records = [_record(path, category) for path in photos]
             train += records[:TRAINING_IMAGES]
             test += records[TRAINING_IMAGES:]
-        return {"train": train, "test": test}
+        apart = [record for record in train + test if record.name not in _IN_PF_WILLOW]
+        return {"train": train, "test": test, "not_in_pf_willow": apart}

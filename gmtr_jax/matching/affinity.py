@@ -46,6 +46,14 @@ class GatedAffinity(nn.Module):
         )
 
 
+class CosineAffinity(nn.Module):
+    """The cosine of the point features, for a solver that looks at the geometry itself."""
+
+    def __call__(self, a: PointFeatures, b: PointFeatures, graph_a: Graph, graph_b: Graph) -> Affinities:
+        cosine = jnp.einsum("...ic,...jc->...ij", unit(a.local), unit(b.local), precision="highest")
+        return Affinities(jnp.where(both(graph_a.mask, graph_b.mask), cosine, 0), cosine[..., :0, :0])
+
+
 def both(rows: Array, cols: Array) -> Array:
     """The mask of a matrix, from those of its rows and columns."""
     return rows[..., :, None] & cols[..., None, :]

@@ -1,11 +1,14 @@
 """Keypoint graphs. They are built on the host, in NumPy, and padded to a fixed size."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.spatial import Delaunay, QhullError
+
+T = TypeVar("T")
 
 EDGES_PER_POINT = 6  # a planar graph has fewer than 3n links, each two directed edges
 
@@ -17,9 +20,19 @@ class Graph(NamedTuple):
     mask: Bool[np.ndarray, "*batch n"]
     edges: Int[np.ndarray, "*batch 6*n 2"]
     edge_mask: Bool[np.ndarray, "*batch 6*n"]
+    aspect: Float[np.ndarray, "*batch"]  # width over height of the picture before it was made square
 
 
-def build_graph(points: Float[np.ndarray, "*batch n 2"], mask: Bool[np.ndarray, "*batch n"]) -> Graph:
+def sides(pairs: T) -> tuple[T, T]:
+    """The first and the second images' halves of a pytree with leading axes [batch, 2]."""
+    return jax.tree.map(lambda x: x[:, 0], pairs), jax.tree.map(lambda x: x[:, 1], pairs)
+
+
+def build_graph(
+    points: Float[np.ndarray, "*batch n 2"],
+    mask: Bool[np.ndarray, "*batch n"],
+    aspect: Float[np.ndarray, "*batch"] | float = 1.0,
+) -> Graph:
     """The Delaunay graph of the valid points of each set."""
     *batch, n = mask.shape
     points = np.where(mask[..., None], points, 0).astype(np.float32)
@@ -30,7 +43,7 @@ def build_graph(points: Float[np.ndarray, "*batch n 2"], mask: Bool[np.ndarray, 
         (valid,) = mask[index].nonzero()
         found = valid[_cached_edges(points[index][valid].tobytes())]
         edges[index][: len(found)], edge_mask[index][: len(found)] = found, True
-    return Graph(points, mask, edges, edge_mask)
+    return Graph(points, mask, edges, edge_mask, np.full(batch, aspect, np.float32))
 
 
 @functools.lru_cache(maxsize=2**14)

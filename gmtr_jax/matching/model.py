@@ -1,56 +1,75 @@
-"""The matcher: backbone, refinement, affinities and solver. GMTR is QueryTrans with the transformer."""
+"""The matcher: backbone, refinement, affinities and solver. GMTR, NGMv2 and BBGM are choices of these."""
+
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 
 from gmtr_jax.backbones.base import PointFeatures
-from gmtr_jax.matching.affinity import GatedAffinity, association_graph
-from gmtr_jax.matching.graph import Graph
-from gmtr_jax.matching.spline import SplineRefinement
-from gmtr_jax.ops import log_sinkhorn
+from gmtr_jax.matching.affinity import Affinities
+from gmtr_jax.matching.graph import Graph, sides
+from gmtr_jax.matching.solver import Solution
+from gmtr_jax.ops import hungarian
+
+
+class Matching(NamedTuple):
+    solution: Solution
+    affinities: Affinities
 
 
 class Matcher(nn.Module):
-    """Maps pairs of images with keypoints to the log-probability of every match. Padding gets -inf.
+    """Maps pairs of images with keypoints to the log-probability of every match.
 
     Axis 1 of each input holds the pair's two images. That way they share every large product, and a
     batch that is split over devices keeps them together.
     """
 
     backbone: nn.Module
+    refinement: nn.Module | None
+    affinity: nn.Module
     solver: nn.Module
-    image_size: int
-    dtype: DTypeLike = jnp.float32  # of the spline products
 
-    def __call__(self, images: UInt8[Array, "batch 2 h w 3"], graphs: Graph) -> Float[Array, "batch n n"]:
+    def __call__(self, images: UInt8[Array, "batch 2 h w 3"], graphs: Graph, train: bool = False) -> Matching:
         batch, _, n = graphs.mask.shape
+        if (
+            train and self.backbone.BATCH_NORM
+        ):  # as published: first and second images have their own statistics
+            halves = [self.encode(images[:, side], graphs.points[:, side], train) for side in (0, 1)]
+            return self.match(jax.tree.map(lambda *x: jnp.stack(x, 1), *halves), graphs)
         flat = self.encode(
             images.reshape(2 * batch, *images.shape[2:]), graphs.points.reshape(2 * batch, n, 2)
         )
         return self.match(jax.tree.map(lambda x: x.reshape(batch, 2, *x.shape[1:]), flat), graphs)
 
-    def encode(self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"]) -> PointFeatures:
+    def encode(
+        self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"], train: bool = False
+    ) -> PointFeatures:
         """The part that does not depend on the pair, nor a point's feature on the other points."""
-        return self.backbone(images, points)
+        return self.backbone(images, points, train)
 
-    @nn.compact
-    def match(self, features: PointFeatures, graphs: Graph) -> Float[Array, "batch n n"]:
+    def match(self, features: PointFeatures, graphs: Graph) -> Matching:
         """The rest, from features and graphs with leading axes [batch, 2]."""
-        if graphs.mask.size == 0:
-            return jnp.zeros((len(graphs.mask), *graphs.mask.shape[-1:] * 2))
-        local = SplineRefinement(self.image_size, self.dtype, name="refinement")(features.local, graphs)
-        (a, graph_a), (b, graph_b) = (
-            jax.tree.map(lambda x, side=side: x[:, side], (features._replace(local=local), graphs))
-            for side in (0, 1)
+        if graphs.mask.shape[-1] == 0:
+            nothing = jnp.zeros((len(graphs.mask), *graphs.mask.shape[-1:] * 2))
+            return Matching(Solution(nothing), Affinities(nothing, nothing))
+        if self.refinement is not None:
+            features = features._replace(local=self.refinement(features.local, graphs))
+        affinities = self.affinity(*sides(features), *sides(graphs))
+        each_pair = nn.vmap(
+            lambda solver, *pair: solver(*pair), variable_axes={"params": None}, split_rngs={"params": False}
         )
-        affinities = GatedAffinity(name="affinity")(a, b, graph_a, graph_b)
-        association = jax.vmap(association_graph)(affinities, graph_a, graph_b)
-        solve = nn.vmap(
-            type(self.solver).__call__, variable_axes={"params": None}, split_rngs={"params": False}
-        )
-        scores = solve(self.solver, association, graph_a.mask, graph_b.mask)
-        return log_sinkhorn(scores, graph_a.mask, graph_b.mask)
+        return Matching(each_pair(self.solver, affinities, *sides(graphs)), affinities)
+
+
+def decide(solution: Solution, mask: Array | np.ndarray) -> tuple[Any, Any]:
+    """Each first-image point's partner or -1, and that match's confidence. NumPy input stays on the host."""
+    xp = np if isinstance(solution.log_probs, np.ndarray) else jnp
+    scores, confidence = (
+        xp.exp(solution.log_probs) if x is None else x for x in (solution.scores, solution.confidence)
+    )
+    partners = hungarian(scores, mask[:, 0], mask[:, 1]) if solution.partners is None else solution.partners
+    return partners, confidence.sum(-1, where=partners[..., None] == xp.arange(scores.shape[-1]))

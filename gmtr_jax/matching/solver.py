@@ -1,79 +1,94 @@
-"""The graph transformer that scores the nodes of an association graph (Guo et al., Eqs. 7 to 9)."""
+"""Solvers turn one pair's affinities into a `Solution`. This has their common part, and the simple ones."""
 
-from typing import Any
+from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import jraph
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from gmtr_jax.matching.layers import dense, symmetric_uniform
-from gmtr_jax.ops import sinkhorn
+from gmtr_jax.matching.affinity import Affinities, association_graph
+from gmtr_jax.matching.discrete import solve_discrete
+from gmtr_jax.matching.graph import Graph
+from gmtr_jax.matching.layers import dense
+from gmtr_jax.ops import log_sinkhorn, sinkhorn
 
 WIDTH = 16
-_ABSENT = -1e30  # the logit of a missing edge; -inf would give NaN at a node that has no others
 
 
-def _segment_softmax(logits: Array, segment_ids: Array, num_segments: int) -> Array:
-    """`jraph.segment_softmax`, less the costly gradient of the maximum, which cancels anyway."""
-    peak = jraph.segment_max(jax.lax.stop_gradient(logits), segment_ids, num_segments)
-    weights = jnp.exp(logits - peak[segment_ids])
-    return weights / jraph.segment_sum(weights, segment_ids, num_segments)[segment_ids]
+class Solution(NamedTuple):
+    log_probs: Float[Array, "*batch n1 n2"]  # -inf on padding
+    partners: Int[Array, "*batch n1"] | None = None  # from a solver that does its own rounding
+    # What rounding maximises, and how sure each match is, where these are not the probabilities.
+    scores: Float[Array, "*batch n1 n2"] | None = None
+    confidence: Float[Array, "*batch n1 n2"] | None = None
 
 
-class TransformerLayer(nn.Module):
-    """Attention over each node's senders. An edge's weight shifts both the key and the value."""
+class NetworkSolver(nn.Module):
+    """Three layers on the association graph, each followed by a Sinkhorn channel.
 
-    heads: int
-    normalise: bool
-    edge_on_key: bool
+    That channel tells the nodes of the one-to-one constraint. A subclass supplies the layers.
+    """
+
+    def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
+        masks = graph_a.mask, graph_b.mask
+        return Solution(
+            log_sinkhorn(self.scores(association_graph(affinities, graph_a, graph_b), *masks), *masks)
+        )
 
     @nn.compact
-    def __call__(self, graph: jraph.GraphsTuple) -> Float[Array, "nodes 16"]:
-        state, weight = graph.nodes, graph.edges[:, None]
-        query, key, value = (
-            dense(name, self.heads * WIDTH, state, bias=False).reshape(-1, self.heads, WIDTH)
-            for name in ("query", "key", "value")
-        )
-        edge = self.param("edge", symmetric_uniform(1), (self.heads, WIDTH))
-
-        def logits(_: Array, sent: Any, received: Any, __: None) -> Array:
-            # The edge term is a scalar times one vector, so its product is taken once a node.
-            shift = (received if self.edge_on_key else sent)["shift"]
-            products = (received["query"] * sent["key"]).sum(-1) + weight * shift
-            return jnp.where(weight > 0, products / WIDTH**0.5, _ABSENT)
-
-        shift = ((query if self.edge_on_key else key) * edge).sum(-1)
-        attend = jraph.GraphNetwork(
-            update_edge_fn=lambda _, sent, *__: sent["value"] + weight[..., None] * edge,
-            attention_logit_fn=logits,
-            attention_normalize_fn=_segment_softmax,
-            attention_reduce_fn=lambda messages, alpha: (messages * (alpha * (weight > 0))[..., None]).mean(
-                1
-            ),
-            update_node_fn=lambda _, __, received, ___: received,
-        )
-        nodes = {"query": query, "key": key, "value": value, "shift": shift}
-        hidden = attend(graph._replace(nodes=nodes)).nodes + dense("skip", WIDTH, state, bias=False)
-        if self.normalise:
-            hidden = nn.relu(jax.nn.standardize(hidden, epsilon=1e-5, algorithm="stable"))
-        return hidden
-
-
-class TransformerSolver(nn.Module):
-    """Three attention layers. After each, a Sinkhorn channel tells the nodes of the one-to-one constraint."""
-
-    edge_on_key: bool = True  # the authors' library version added the edge term to the query instead
-
-    @nn.compact
-    def __call__(
+    def scores(
         self, graph: jraph.GraphsTuple, row_mask: Bool[Array, " n1"], col_mask: Bool[Array, " n2"]
     ) -> Float[Array, "n1 n2"]:
         shape = len(row_mask), len(col_mask)
-        for index, heads in enumerate((1, 1, 2), start=1):
-            hidden = TransformerLayer(heads, index < 3, self.edge_on_key, name=f"layer{index}")(graph)
+        for index in 1, 2, 3:
+            hidden = self.layer(index)(graph)
             channel = sinkhorn(dense(f"score{index}", 1, hidden).reshape(shape), row_mask, col_mask)
             graph = graph._replace(nodes=jnp.concatenate([hidden, channel.reshape(-1, 1)], -1))
         return dense("readout", 1, graph.nodes).reshape(shape)
+
+    @nn.nowrap
+    def layer(self, index: int) -> nn.Module:
+        raise NotImplementedError
+
+
+class GNNLayer(nn.Module):
+    """The weighted mean of the senders' messages, plus a function of the node itself."""
+
+    @nn.compact
+    def __call__(self, graph: jraph.GraphsTuple) -> Float[Array, "nodes 16"]:
+        def network(name: str) -> Array:
+            return nn.relu(dense(f"{name}2", WIDTH, nn.relu(dense(f"{name}1", WIDTH, graph.nodes))))
+
+        count = len(graph.nodes)
+        messages = network("message")[graph.senders] * nn.relu(graph.edges)[:, None]
+        degree = jraph.segment_sum((graph.edges > 0).astype(jnp.float32), graph.receivers, count)
+        return jraph.segment_sum(messages, graph.receivers, count) / jnp.maximum(degree, 1)[
+            :, None
+        ] + network("self")
+
+
+class GNNSolver(NetworkSolver):
+    """NGMv2's solver (Wang, Yan and Yang, 2021), which the GMTR paper calls GCN."""
+
+    @nn.nowrap
+    def layer(self, index: int) -> nn.Module:
+        return GNNLayer(name=f"layer{index}")
+
+
+class NoSolver(nn.Module):
+    """Sinkhorn on the point affinities alone, with a learned scale."""
+
+    @nn.compact
+    def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
+        scale = self.param("scale", nn.initializers.ones, ())
+        return Solution(log_sinkhorn(scale * affinities.nodes, graph_a.mask, graph_b.mask))
+
+
+class DiscreteSolver(nn.Module):
+    """BBGM's solver, which may leave points unmatched. Its probabilities are the point affinities' alone."""
+
+    def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
+        log_probs = log_sinkhorn(affinities.nodes, graph_a.mask, graph_b.mask)
+        return Solution(log_probs, solve_discrete(affinities, graph_a, graph_b))

@@ -1,50 +1,143 @@
-"""Orbax checkpoints: the newest states for resuming, and the best variables on validation."""
+"""Orbax checkpoints: the newest states for resuming, and the best variables on validation.
 
+A checkpoint is a nested dictionary with a checksum. Every host reads it whole, so the hosts that resume
+a run need not resemble those that saved it.
+"""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from gmtr_jax.errors import InputError
 from gmtr_jax.models import Variables
+from gmtr_jax.training.hosts import all_agree, is_chief, say
 from gmtr_jax.training.step import State
 
 
+def _checksum(tree: Any) -> Any:
+    """The sum of all 32-bit words: the same however the arrays are sharded, in NumPy and under `jit`."""
+    xp = np if isinstance(jax.tree.leaves(tree)[0], np.ndarray) else jnp
+    return xp.stack([x.view(np.uint32).sum(dtype=np.uint32) for x in jax.tree.leaves(tree)]).sum(
+        dtype=np.uint32
+    )
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    """Newest first. Orbax names a folder by its bare step only once it is whole."""
+    paths = [path for path in folder.iterdir() if path.name.isdigit()] if folder.exists() else []
+    whole = [path for path in paths if "://" not in str(path) or (path / "commit_success.txt").exists()]
+    return sorted((int(path.name) for path in whole), reverse=True)
+
+
+def read(folder: epath.Path) -> dict[str, Any]:
+    """One checkpoint as NumPy arrays, checked."""
+    try:
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+            layout = handler.metadata(folder / "default").tree
+            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+            tree = handler.restore(folder / "default", args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+        tree = jax.tree.map(np.asarray, tree)
+        if tree.pop("checksum") != _checksum(tree):
+            raise ValueError("its checksum is wrong")
+    except MemoryError:
+        raise
+    except Exception as error:  # Orbax and TensorStore report damage in many ways
+        raise InputError(f"The checkpoint {folder} is damaged: {str(error)[:300]}") from error
+    return tree
+
+
+def newest_state(workdir: epath.Path, tidy: bool) -> State | None:
+    """The newest whole checkpoint. With `tidy`, damaged ones after it are moved to `damaged/`."""
+    folder, damaged = workdir / "checkpoints", []
+    for step in saved_steps(folder):
+        try:
+            tree = read(folder / str(step))
+        except InputError as error:
+            say(f"{error}\nTrying the one before it.")
+            damaged.append(step)
+            continue
+        if not all_agree(str(step)):
+            raise InputError(f"The hosts see different checkpoints in {folder}. They must share the workdir.")
+        for bad in damaged if tidy and is_chief() else ():
+            (workdir / "damaged").mkdir(exist_ok=True)
+            (folder / str(bad)).rename(workdir / "damaged" / f"{bad}-{uuid.uuid4().hex[:8]}")
+        all_agree("moved")
+        return State(tree["step"], tree["variables"], optax.ScaleByAdamState(**tree["adam"]))
+    if damaged:
+        raise InputError(
+            f"No checkpoint in {folder} is whole. Nothing was changed; to start again, use another --workdir."
+        )
+    return None
+
+
+def best_variables(workdir: epath.Path) -> tuple[int, Variables] | None:
+    """The step and variables that were best on validation, if the run validated."""
+    for step in saved_steps(workdir / "best"):  # each beat the one before
+        return step, read(workdir / "best" / str(step))["variables"]
+    return None
+
+
 class Checkpoints:
-    """Saves in the background. Leaving the `with` block waits for that."""
+    """Saves in the background, atomically. Leaving the `with` block waits for that."""
 
-    def __init__(self, workdir: epath.Path) -> None:
-        def manager(name: str, **options: Any) -> ocp.CheckpointManager:
-            return ocp.CheckpointManager(workdir / name, options=ocp.CheckpointManagerOptions(**options))
+    def __init__(self, workdir: epath.Path, keep: int) -> None:
+        def manager(name: str, keep: int) -> ocp.CheckpointManager:
+            options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+            return ocp.CheckpointManager(workdir / name, options=options)
 
-        self._recent = manager("checkpoints", max_to_keep=2)
-        self._best = manager("best", max_to_keep=1, best_fn=lambda metrics: metrics["score"])
+        self._workdir, self._checksum = workdir, jax.jit(_checksum)
+        self._recent, self._best = manager("checkpoints", keep), manager("best", 1)
+        self._record = (0, -np.inf)
+        for step in saved_steps(workdir / "best")[:1]:
+            metadata = json.loads((workdir / "best" / str(step) / "_CHECKPOINT_METADATA").read_text())
+            self._record = step, metadata["custom_metadata"]["score"]
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._recent.close()
-        self._best.close()
-
-    def latest_step(self) -> int | None:
-        return self._recent.latest_step()
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is None or jax.process_count() == 1:  # after an error, other hosts may never answer
+            with self._writing():
+                self._recent.close()
+                self._best.close()
 
     def save(self, step: int, state: State) -> None:
-        self._recent.save(step, args=ocp.args.StandardSave(state), force=True)
-
-    def restore(self, like: State) -> State:
-        return self._recent.restore(self.latest_step(), args=ocp.args.StandardRestore(like))
+        self._save(
+            self._recent,
+            step,
+            {"step": state.step, "variables": state.variables, "adam": state.adam._asdict()},
+        )
 
     def offer_best(self, step: int, variables: Variables, score: float) -> None:
         """Keeps the variables if they beat the best so far."""
-        self._best.wait_until_finished()
-        best = self._best.best_step()
-        if best is None or (step > best and score > self._best.metrics(best)["score"]):
-            self._best.save(step, args=ocp.args.StandardSave(variables), metrics={"score": score}, force=True)
-            self._best.wait_until_finished()  # before a later checkpoint can put this step in the past
+        if step > self._record[0] and score > self._record[1]:
+            self._save(self._best, step, {"variables": variables}, score=score)
+            with self._writing():
+                self._best.wait_until_finished()  # before a later checkpoint can put this step in the past
+            self._record = step, score
 
-    def restore_best(self, like: Variables) -> tuple[int, Variables] | None:
-        step = self._best.best_step()
-        like = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
-        return None if step is None else (step, self._best.restore(step, args=ocp.args.StandardRestore(like)))
+    def _save(
+        self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any], **metadata: float
+    ) -> None:
+        content = ocp.args.StandardSave({**tree, "checksum": self._checksum(tree)})
+        with self._writing():
+            manager.save(step, args=content, force=True, custom_metadata=metadata)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
+            raise OSError(
+                f"Could not write a checkpoint in {self._workdir}. Is the disk full? Earlier checkpoints are "
+                f"whole, and the same command resumes from them. Cause: {str(error)[:300]}"
+            ) from error

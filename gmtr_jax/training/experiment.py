@@ -1,9 +1,9 @@
-"""Runs what a config describes: train, then evaluate and write the results."""
+"""Runs what a config describes: train, evaluate, write the results and export the model."""
 
+import contextlib
 import copy
-import functools
 import os
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,71 +12,171 @@ from ml_collections import ConfigDict
 
 from gmtr_jax.compilation import keep_compiled_programs
 from gmtr_jax.errors import InputError, choose
-from gmtr_jax.models import load_backbone
-from gmtr_jax.training.checkpoints import Checkpoints
-from gmtr_jax.training.logs import Log, report
+from gmtr_jax.inference.export import model_section, read_export, write_export
+from gmtr_jax.models import RUNTIME_SETTINGS, Variables, load_backbone
+from gmtr_jax.plots import save_figure
+from gmtr_jax.training import checkpoints
+from gmtr_jax.training.hosts import all_agree, is_chief, say
+from gmtr_jax.training.logs import report, results
 from gmtr_jax.training.loop import train
 from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import State, initial_state
 from gmtr_jax.training.task import Task
-from gmtr_jax.training.workdir import check_config, save_config
+from gmtr_jax.training.transfer_task import TransferTask
+from gmtr_jax.training.workdir import check_config, exclusive, save_config, saved_config
+
+TASKS: dict[str, Callable[[ConfigDict, Devices], Task]] = {
+    "matcher": MatchingTask,
+    "chm": TransferTask,
+    "fixed_hough": TransferTask,
+}
 
 
-def run(config: ConfigDict, workdir: str | os.PathLike[str], mode: str = "train") -> dict[str, Any]:
-    """Trains from the workdir's newest checkpoint on, unless `mode` is "eval". Returns `results.json`."""
-    training = choose("mode", mode, {"train": True, "eval": False})
-    keep_compiled_programs(config.data.cache)
-    config, devices = copy.deepcopy(config), Devices()
-    folder = epath.Path(workdir if "://" in str(workdir) else os.path.abspath(workdir))  # noqa: PTH100
-    if training and config.train.batch_size % devices.count:
+def run(
+    config: ConfigDict, workdir: str | os.PathLike[str], mode: str = "train", step: int | None = None
+) -> dict[str, Any] | None:
+    """Trains from the newest checkpoint on, or evaluates or exports the reported one or that of `step`.
+
+    Returns the content of `results.json`; or None after an export, or when a signal stopped the training.
+    """
+    training = choose("mode", mode, {"train": True, "eval": False, "export": False})
+    if training and step is not None:
         raise InputError(
-            f"train.batch_size is {config.train.batch_size}, which {devices.count} devices cannot share."
+            "--step chooses a checkpoint to evaluate or export; training resumes from the newest."
         )
-    if not training and not (folder / "checkpoints").exists():
-        raise InputError(f"{folder} holds no checkpoint to evaluate. Train first, or set --workdir.")
+    keep_compiled_programs(config.data.cache)
+    folder = epath.Path(workdir if "://" in str(workdir) else os.path.abspath(workdir))  # noqa: PTH100
+    config, devices = copy.deepcopy(config), Devices()
+    resuming = bool(checkpoints.saved_steps(folder / "checkpoints"))
+    if not (resuming or training or config.train.steps == 0):
+        raise InputError(f"{folder} holds no checkpoint. Train first, or set --workdir.")
+    if mode == "export" and resuming:  # the workdir knows its model, and no data is needed
+        model = model_section(saved_config(folder)["model"])
+        write_export(folder / "export", model, _reported(folder, step)[1])
+        say(f"Exported to {folder / 'export'}")
+        return None
 
-    task = choose("model.name", config.model.name, {"matcher": MatchingTask})(config, devices)
-    for split in ["train"] * training + [config.eval.split]:
-        if split not in task.splits():
-            raise InputError(
-                f"{config.data.name} has no '{split}' split here, only: {', '.join(task.splits())}."
-            )
-    if training and config.train.validate_every and "validation" not in task.splits():
-        print(
-            f"{config.data.name} has no validation split here: the last step will be reported.",
-            file=sys.stderr,
-        )
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with Checkpoints(folder) as checkpoints:
-        state = _starting_state(task, config, folder, devices, checkpoints, training)
+    start = _adopt_export(config, folder if resuming else None)
+    task = choose("model.name", config.model.name, TASKS)(config, devices)
+    task.require(config.eval.split, held_out=True)
+    training = training and (config.train.steps > 0 or resuming)
+    with exclusive(folder) if is_chief() else contextlib.nullcontext():
+        all_agree("locked")
+        if resuming:
+            check_config(folder, config, task.identity() if training else None)
         if training:
-            save_config(folder, config)
-            with Log(folder, int(state.step)) as log:
-                state = train(task, state, config.train, devices, checkpoints, log)
-        best = checkpoints.restore_best(state.variables)
-        step, variables = best or (int(state.step), state.variables)
-        result = task.evaluate(variables, config.eval.split)
-        task.plot(variables, config.eval.split, folder)
-    selected = "best on validation" if best else "last"
-    return report(
-        folder, result, step=step, checkpoint=selected, data=config.data.name, split=config.eval.split
-    )
+            state = _train(task, config, folder, devices, start)
+            if int(state.step) < config.train.steps:
+                say(f"Stopped and saved at step {int(state.step)}. The same command goes on from there.")
+                return None
+            last = int(state.step), jax.device_get(devices.jit(lambda x: x)(state.variables)), "last"
+            del state
+            step, variables, selected = _best(folder) or last
+        elif resuming:
+            step, variables, selected = _reported(folder, step)
+        else:
+            step, variables, selected = (
+                0,
+                jax.device_get(_fresh_state(config, devices, start, False).variables),
+                "none",
+            )
+
+        content = None
+        if mode != "export":
+            placed = devices.place(variables)
+            result = task.evaluate(placed, config.eval.split, held_out=True)
+            content = results(result, step=step, checkpoint=selected, split=config.eval.split)
+            figures = task.plots(placed, config.eval.split)
+            if is_chief():
+                report(folder, content)
+                for name, figure in figures.items():
+                    save_figure(figure, folder / name)
+        if mode != "eval" and is_chief():
+            write_export(folder / "export", config.model, variables)
+    return content
 
 
-def _starting_state(
-    task: Task,
-    config: ConfigDict,
-    folder: epath.Path,
-    devices: Devices,
-    checkpoints: Checkpoints,
-    training: bool,
+def _adopt_export(config: ConfigDict, resumed: epath.Path | None) -> Variables | None:
+    """Takes the model settings from `model.start_from`, and returns its variables if they are needed."""
+    model, variables = config.model, None
+    if not model.start_from:
+        return None
+    if resumed:  # the export may have moved or changed since
+        source = model_section(saved_config(resumed)["model"])
+    else:
+        source, variables = read_export(model.start_from)
+    if TASKS[source.name] is not TASKS[model.name]:
+        raise InputError(
+            f"{model.start_from} holds a '{source.name}' model, but this config is for '{model.name}'."
+        )
+    source.update({key: model[key] for key in ("start_from", *RUNTIME_SETTINGS)})
+    with config.unlocked():
+        config.model = source
+    return variables
+
+
+def _train(
+    task: Task, config: ConfigDict, folder: epath.Path, devices: Devices, start: Variables | None
 ) -> State:
-    initialise = jax.jit(functools.partial(initial_state, task), out_shardings=devices.replicated)
-    if checkpoints.latest_step() is not None:
-        check_config(folder, config, only="" if training else "model.")
-        return checkpoints.restore(initialise.eval_shape(config.seed, {}))
-    if not training:
-        raise InputError(f"{folder} holds no checkpoint to evaluate. Train first, or set --workdir.")
-    return initialise(config.seed, load_backbone(config.model))
+    settings = config.train
+    if settings.batch_size % (devices.count * settings.microbatches):
+        raise InputError(
+            f"train.batch_size is {settings.batch_size}, which does not divide into {settings.microbatches} "
+            f"microbatches on each of {devices.count} devices."
+        )
+    task.require(config.data.train_split, held_out=False)
+    if not all_agree(task.identity()):
+        raise InputError("The hosts have different data.")
+    validating = settings.validate_every > 0
+    try:
+        if validating:
+            task.require("validation", held_out=False)
+    except InputError as error:
+        validating = False
+        say(f"{error} The last step will be reported instead of the best.")
+
+    if (saved := checkpoints.newest_state(folder, tidy=True)) is None:
+        state = _fresh_state(config, devices, start, settings.shard_parameters)
+    elif saved.step > settings.steps:
+        raise InputError(
+            f"{folder} is at step {saved.step}, beyond train.steps. Use --mode=eval, or another --workdir."
+        )
+    else:
+        say(f"Resuming from step {saved.step} in {folder}")
+        state = devices.place(saved, settings.shard_parameters)
+    del saved
+    if is_chief():
+        save_config(folder, config, task.identity())
+    return train(task, state, settings, devices, folder, validating)
+
+
+def _fresh_state(config: ConfigDict, devices: Devices, start: Variables | None, split: bool) -> State:
+    def initialise(seed: int, pretrained: Variables) -> State:
+        state = initial_state(config.model, seed, pretrained)
+        return jax.lax.with_sharding_constraint(state, devices.spread(state, split))
+
+    return jax.jit(initialise)(config.seed, start or load_backbone(config.model))
+
+
+def _best(folder: epath.Path) -> tuple[int, Variables, str] | None:
+    best = checkpoints.best_variables(folder)
+    return best and (*best, "best on validation")
+
+
+def _reported(folder: epath.Path, step: int | None) -> tuple[int, Variables, str]:
+    """The checkpoint of that step; by default the best on validation, or else the newest."""
+    if step is not None:
+        found = {
+            n: folder / name / str(n)
+            for name in ("checkpoints", "best")
+            for n in checkpoints.saved_steps(folder / name)
+        }
+        if step not in found:
+            raise InputError(f"{folder} has no checkpoint of step {step}, only of {sorted(found)}.")
+        return step, checkpoints.read(found[step])["variables"], "chosen"
+    if best := _best(folder):
+        return best
+    state = checkpoints.newest_state(folder, tidy=False)
+    assert state is not None
+    return int(state.step), state.variables, "last"

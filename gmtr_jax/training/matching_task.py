@@ -1,27 +1,31 @@
-"""Graph matching as a task: batches of keypoint graphs, the permutation losses and accuracy."""
+"""Graph matching as a task: batches of keypoint graphs, the three losses, and accuracy."""
 
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from jax import Array
 from jaxtyping import Int, UInt8
+from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.data.split import Split
-from gmtr_jax.errors import choose
-from gmtr_jax.matching.graph import Graph, build_graph
+from gmtr_jax.errors import InputError, choose
+from gmtr_jax.matching.discrete import black_box_loss
+from gmtr_jax.matching.graph import Graph, build_graph, sides
 from gmtr_jax.matching.losses import entropy_schedule, permutation_loss
+from gmtr_jax.matching.model import decide
+from gmtr_jax.matching.solver import Solution
 from gmtr_jax.models import Variables
-from gmtr_jax.ops import hungarian
-from gmtr_jax.plots import Panel, draw_matches, save_figure
+from gmtr_jax.plots import PICTURE_SIZE, Panel, draw_matches
+from gmtr_jax.training.metrics import auroc
 from gmtr_jax.training.pair_task import PairTask, class_means
 from gmtr_jax.training.sharding import Devices
-from gmtr_jax.training.task import Result
+from gmtr_jax.training.task import Loss, Result
+
+_SCORES_AT_ONCE = 2**22  # bounds the memory of those that wait on the host for rounding
 
 
 class MatchingBatch(NamedTuple):
@@ -30,99 +34,116 @@ class MatchingBatch(NamedTuple):
     partners: Int[np.ndarray, "batch n"]
 
 
+class Answers(NamedTuple):
+    """For each point that a pair's first image shares with its second. Padding has no true partner."""
+
+    found: Int[np.ndarray, "pairs n"]
+    truth: Int[np.ndarray, "pairs n"]
+    confidence: np.ndarray
+
+
 class MatchingTask(PairTask):
     def __init__(self, config: ConfigDict, devices: Devices) -> None:
-        self._entropy = choose("train.loss", config.train.loss, {"permutation": 0, "entropy_permutation": 1})
         super().__init__(config, devices)
-        self._encode = jax.jit(self._encode_images)
-        self._match = jax.jit(self._match_encoded)
+        entropies = {"permutation": False, "entropy_permutation": True, "hamming": False}
+        self._entropy = choose("train.loss", config.train.loss, entropies)
+        if config.train.steps and (config.train.loss == "hamming") != (config.model.solver == "discrete"):
+            raise InputError(
+                "train.loss=hamming and model.solver=discrete go together, and with nothing else."
+            )
+        self._match = devices.jit(self.match)
 
-    def init(self, key: Array) -> Variables:
-        size = self.config.model.image_size
-        graphs = build_graph(np.zeros((1, 2, 1, 2)), np.ones((1, 2, 1), bool))
-        return self.model.init(key, jnp.zeros((1, 2, size, size, 3), jnp.uint8), graphs)
+    def batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
+        (pairs, length), drawn = self.training, self.draw(step)[rows]
+        shared = pairs.split.shared_points(drawn, length)
+        graphs = build_graph(shared.points, shared.mask, pairs.split.aspects[drawn])
+        return MatchingBatch(pairs.split.images(drawn), graphs, shared.partners)
 
-    @functools.cached_property
-    def _length(self) -> int:
-        """One padded length for all training batches, so that the step compiles once."""
-        return self.pairs("train").longest()
-
-    def batch(self, step: int) -> MatchingBatch:
-        split, pairs = self.pairs("train").split, self.training_pairs(step)
-        shared = split.shared_points(pairs, self._length)
-        return MatchingBatch(split.images(pairs), build_graph(shared.points, shared.mask), shared.partners)
-
-    def loss(
-        self, variables: Variables, batch: MatchingBatch, step: Array
-    ) -> tuple[Array, dict[str, Array], Variables]:
-        log_probs = self.model.apply(variables, batch.images, batch.graphs)
-        rows, cols = batch.graphs.mask[:, 0], batch.graphs.mask[:, 1]
+    def loss(self, variables: Variables, batch: MatchingBatch, step: Array) -> Loss:
+        (solution, affinities), updated = self.model.apply(variables, *batch[:2], True, mutable="batch_stats")
+        rows, cols = sides(batch.graphs.mask)
         target = batch.partners[..., None] == jnp.arange(cols.shape[-1])
-        loss = permutation_loss(log_probs, target, rows, cols, self._entropy * entropy_schedule(step))
-        return loss, {"accuracy": 100 * (log_probs.argmax(-1) == batch.partners).mean(where=rows)}, {}
+        metrics = {"accuracy": 100 * (solution.log_probs.argmax(-1) == batch.partners).mean(where=rows)}
+        if self.config.train.loss == "hamming":
+            return Loss(
+                black_box_loss(affinities, *sides(batch.graphs), target), len(target), metrics, updated
+            )
+        value = permutation_loss(
+            solution.log_probs, target, rows, cols, self._entropy * entropy_schedule(step)
+        )
+        return Loss(value, rows.sum(), metrics, updated)
 
-    def evaluate(self, variables: Variables, split: str) -> Result:
-        (pairs, left_out), protocol = self.evaluation_pairs(split)
-        images = self.pairs(split).split
-        found, truth = self.predict(variables, images, pairs)
-        per_class = class_means(images, pairs, (found == truth).mean(1, where=truth >= 0))
-        value = float(np.mean(list(per_class.values())))
+    def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result:
+        candidates = self.pairs(split, held_out)
+        (pairs, left_out), protocol = self.select(candidates)
+        found, truth, confidence = self.predict(variables, candidates.split, pairs)
+        per_class = class_means(candidates.split, pairs, (found == truth).mean(1, where=truth >= 0))
+        details = {
+            "data": self.data(held_out).name,
+            "pairs_left_out": left_out,
+            "confidence_auroc": auroc(confidence[truth >= 0], (found == truth)[truth >= 0]),
+        }
         protocol += "; shared points only; mean over classes"
-        return Result("accuracy", value, per_class, len(pairs), protocol, {"pairs_left_out": left_out})
+        return Result(
+            "accuracy", float(np.mean([*per_class.values()])), per_class, len(pairs), protocol, details
+        )
 
-    def plot(self, variables: Variables, split: str, workdir: epath.Path) -> None:
-        images, pairs = self.pairs(split).split, self.examples(split)
-        shared = images.shared_points(pairs, images.max_points)
+    def plots(self, variables: Variables, split: str) -> dict[str, Figure]:
+        candidates = self.pairs(split, held_out=True)
+        images, pairs = candidates.split, self.examples(candidates, 6)
+        points = (
+            images.shared_points(pairs, images.max_points).points * PICTURE_SIZE / images.preprocessing.size
+        )
         panels = []
-        for i, (found, truth) in enumerate(zip(*self.predict(variables, images, pairs), strict=True)):
-            (a, b), valid = shared.points[i], truth >= 0
-            title = images.categories[images.category[pairs[i, 0]]]
-            panels.append(
-                Panel(*images.images(pairs[i]), a[valid], b[found[valid]], (found == truth)[valid], title)
-            )
-        save_figure(draw_matches(panels), workdir / "matches.png")
+        for pair, (a, b), found, truth, _ in zip(
+            pairs, points, *self.predict(variables, images, pairs), strict=True
+        ):
+            right, drawn = found == truth, found >= 0
+            title = f"{images.categories[images.category[pair[0]]]}: {right[drawn].sum()} of {(truth >= 0).sum()} right"
+            pictures = (images.picture(index, PICTURE_SIZE) for index in pair)
+            panels.append(Panel(*pictures, a[drawn], b[found[drawn]], title, right[drawn]))  # type: ignore[call-arg]
+        return {"matches.png": draw_matches(panels)}
 
-    def predict(self, variables: Variables, split: Split, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The found and the true partner of each shared point, padded with -1. Encodes each image once."""
-        on_cpu = jax.default_backend() == "cpu"
-        used, rows = np.unique(pairs, return_inverse=True)
-        encoded = self.devices.map(
-            functools.partial(self._encode, variables),
-            lambda indices: (split.images(indices), split.points[indices]),
-            used,
-            size=8 if on_cpu else 64,
+    def predict(self, variables: Variables, split: Split, pairs: np.ndarray) -> Answers:
+        shape = len(pairs), split.max_points
+        answers = Answers(
+            np.full(shape, -1, np.int16), np.full(shape, -1, np.int16), np.zeros(shape, np.float32)
         )
-        # The table's length is part of the compiled program, so it is the same for any pairs of the split.
-        table = jax.tree.map(
-            lambda x: np.pad(x, [(0, len(split) - len(x))] + [(0, 0)] * (x.ndim - 1)), encoded
-        )
-        table = jax.device_put(table, self.devices.replicated)
+        for group, rows, table in self.encoded(variables, split, pairs):
+            # The solver's work grows with the square of the padding, so pairs are batched by size.
+            lengths = np.minimum(-(-split.shared_counts(pairs[group]) // 8) * 8, split.max_points)
+            for length in np.unique(lengths).tolist():
 
-        # The solver's work grows with the square of the padding, so pairs are grouped by size.
-        lengths = np.minimum(-(-split.shared_counts(pairs) // 8) * 8, split.max_points)
-        found, truth = np.full((2, len(pairs), split.max_points), -1, np.int32)
-        for length in np.unique(lengths).tolist():
+                def make_batch(
+                    items: np.ndarray, length: int = length
+                ) -> tuple[np.ndarray, np.ndarray, Graph]:
+                    shared = split.shared_points(items[:, 0], length)
+                    return (
+                        items[:, 1],
+                        shared.slots,
+                        build_graph(shared.points, shared.mask, split.aspects[items[:, 0]]),
+                    )
 
-            def make_batch(chosen: np.ndarray, length: int = length) -> tuple[np.ndarray, np.ndarray, Graph]:
-                shared = split.shared_points(pairs[chosen], length)
-                truth[chosen, :length] = shared.partners
-                return rows[chosen], shared.slots, build_graph(shared.points, shared.mask)
+                size = int(np.clip((2**11 if self.on_cpu else 2**16) // length**2, 1, 128))
+                (alike,) = np.nonzero(lengths == length)
+                for part in np.array_split(alike, -(-len(alike) * length**2 // _SCORES_AT_ONCE)):
+                    chosen, match = group[part], functools.partial(self._match, variables, table)
+                    solution = self.devices.map(
+                        match, make_batch, np.stack([pairs[chosen], rows[part]], 1), size
+                    )
+                    shared = split.shared_points(pairs[chosen], length)
+                    answers.found[chosen, :length], answers.confidence[chosen, :length] = decide(
+                        solution, shared.mask
+                    )
+                    answers.truth[chosen, :length] = shared.partners
+        return answers
 
-            (chosen,) = np.nonzero(lengths == length)
-            size = int(np.clip((2**11 if on_cpu else 2**16) // length**2, 1, 128))
-            probs = self.devices.map(
-                functools.partial(self._match, variables, table), make_batch, chosen, size
-            )
-            valid = truth[chosen, :length] >= 0
-            found[chosen, :length] = hungarian(probs, valid, valid)
-        return found, truth
-
-    def _encode_images(self, variables: Variables, batch: tuple[Array, Array]) -> PointFeatures:
+    def encode(self, variables: Variables, batch: tuple[Array, Array]) -> PointFeatures:
         return self.model.apply(variables, *batch, method="encode")
 
-    def _match_encoded(
+    def match(
         self, variables: Variables, table: PointFeatures, batch: tuple[Array, Array, Graph]
-    ) -> Array:
+    ) -> Solution:
         rows, slots, graphs = batch
         features = PointFeatures(table.local[rows[..., None], slots], table.summary[rows])
-        return jnp.exp(self.model.apply(variables, features, graphs, method="match"))
+        return self.model.apply(variables, features, graphs, method="match").solution

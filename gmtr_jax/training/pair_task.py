@@ -1,42 +1,64 @@
-"""What the tasks on pairs of images share: their model, their data and their choice of pairs."""
+"""What the tasks on pairs of images share: their data, their choice of pairs, and encoding each image once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from gmtr_jax.data import catalogue
+from gmtr_jax.data.builder import Prepared
 from gmtr_jax.data.pairs import Pairs, Selection
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import choose
-from gmtr_jax.models import build_model, preprocessing
+from gmtr_jax.models import Variables, build_model, preprocessing
 from gmtr_jax.training.sharding import Devices
+
+TABLE_BYTES = 2 * 2**30  # for encoded images; beyond it, some are encoded more than once
 
 
 class PairTask:
     def __init__(self, config: ConfigDict, devices: Devices) -> None:
         self.config, self.devices = config, devices
+        self.on_cpu = jax.default_backend() == "cpu"
         self._sampled = choose("eval.protocol", config.eval.protocol, {"all": False, "sampled": True})
-        self._builder = catalogue.prepare(config.data)
-        self.pairs: Callable[[str], Pairs] = functools.cache(self._open)
+        self._prepare = functools.cache(functools.partial(catalogue.prepare, config.data))
+        self._open = functools.cache(self._open_split)
+        self._encode = devices.jit(self.encode)
 
     @functools.cached_property
     def model(self) -> nn.Module:
         """Built on first use, when the weights or the workdir have completed the backbone's settings."""
         return build_model(self.config.model)
 
-    def splits(self) -> list[str]:
-        return list(self._builder.info.splits)
+    def data(self, held_out: bool) -> Prepared:
+        return self._prepare((held_out and self.config.data.test_name) or self.config.data.name)
 
-    def training_pairs(self, step: int) -> np.ndarray:
-        rng = np.random.default_rng([self.config.seed, step])
-        return self.pairs("train").draw(rng, self.config.train.batch_size)
+    def pairs(self, split: str, held_out: bool) -> Pairs:
+        return self._open(self.data(held_out), split)
 
-    def evaluation_pairs(self, split: str) -> tuple[Selection, str]:
+    def require(self, split: str, held_out: bool) -> None:
+        self.pairs(split, held_out)
+
+    def identity(self) -> str:
+        return self.data(held_out=False).digest
+
+    @functools.cached_property
+    def training(self) -> tuple[Pairs, int]:
+        """The training pairs, and one padded length for all their batches, so that the step compiles once."""
+        pairs = self.pairs(self.config.data.train_split, held_out=False)
+        return pairs, pairs.longest()
+
+    def draw(self, step: int) -> np.ndarray:
+        rng, train = np.random.default_rng([self.config.seed, step]), self.config.train
+        return self.training[0].draw(rng, train.batch_size, train.balance_classes)
+
+    def select(self, pairs: Pairs) -> tuple[Selection, str]:
         """The pairs to score, which do not depend on the run's seed, and the name of that protocol."""
-        pairs, per_class = self.pairs(split), self.config.eval.pairs_per_class
+        per_class = self.config.eval.pairs_per_class
         if self._sampled:
             selection, name = (
                 pairs.sample(np.random.default_rng(0), per_class),
@@ -48,14 +70,46 @@ class PairTask:
             name += f", less {selection.left_out} that share fewer than {pairs.min_points} points"
         return selection, name
 
-    def examples(self, split: str, count: int = 6) -> np.ndarray:
+    def examples(self, pairs: Pairs, count: int) -> np.ndarray:
         """A few pairs for the pictures, spread over the classes."""
-        pairs = self.pairs(split)
         drawn = pairs.sample(np.random.default_rng(0), -(-count // len(pairs.split.categories))).pairs
         return drawn[np.unique(np.linspace(0, len(drawn) - 1, count).astype(int))]
 
-    def _open(self, name: str) -> Pairs:
-        split = Split(self._builder, name, preprocessing(self.config.model), self.config.data.blank)
+    def encode(self, variables: Variables, batch: tuple[Any, Any]) -> Any:
+        """What the model makes of images and their points before it sees the pairs."""
+        raise NotImplementedError
+
+    def encoded(
+        self, variables: Variables, split: Split, pairs: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
+        """Groups of pairs: their numbers, their images' rows in a table of encodings, and that table.
+
+        There is one group, and each image is encoded once, unless the table would outgrow `TABLE_BYTES`.
+        """
+
+        def inputs(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return split.images(indices), split.points[indices]
+
+        size = 4 if self.on_cpu else max(1, 64 // self.devices.count)
+        one = jax.eval_shape(self.encode, variables, inputs(pairs[0, :1]))
+        # The table's length is part of the compiled program, so it is the same for any pairs of the split.
+        capacity = min(
+            len(split), max(2, TABLE_BYTES // sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one)))
+        )
+        place = np.argsort(np.argsort(split.category, kind="stable"))  # classmates share blocks
+        blocks = np.sort(place[pairs] // (capacity // 2 if capacity < len(split) else capacity))
+        groups = blocks[:, 0] * len(split) + blocks[:, 1]
+        order = np.argsort(groups, kind="stable")
+        for chosen in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+            used, rows = np.unique(pairs[chosen], return_inverse=True)
+            table = self.devices.map(functools.partial(self._encode, variables), inputs, used, size)
+            table = jax.tree.map(
+                lambda x: np.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)), table
+            )
+            yield chosen, rows, self.devices.place(table)
+
+    def _open_split(self, data: Prepared, name: str) -> Pairs:
+        split = Split(data, name, preprocessing(self.config.model), self.config.data.blank)
         return Pairs(split, self.config.data.min_points)
 
 

@@ -1,12 +1,20 @@
 """What the trainer needs to know about a kind of problem."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from etils import epath
+import numpy as np
 from jax import Array
+from matplotlib.figure import Figure
 
 from gmtr_jax.models import Variables
+
+
+class Loss(NamedTuple):
+    value: Array
+    count: Array | int  # of the things that `value` is a mean over, so that microbatches add up exactly
+    metrics: dict[str, Array]
+    updated: Variables  # variables that are not parameters, such as BatchNorm's averages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,25 +27,22 @@ class Result:
     pairs: int
     protocol: str
     details: dict[str, Any]
+    lower_is_better: bool = False
 
 
 class Task(Protocol):
-    def init(self, key: Array) -> Variables:
-        """Random variables for the model."""
+    def require(self, split: str, held_out: bool) -> None:
+        """Raises `InputError` unless the split exists: in the evaluation's data if `held_out`, else the training's."""
 
-    def splits(self) -> list[str]:
-        """The splits that the data has."""
+    def identity(self) -> str:
+        """A digest of the training data."""
 
-    def batch(self, step: int) -> Any:
-        """A step's batch as a pytree of NumPy arrays: a pure function of the seed and the step."""
+    def batch(self, step: int, rows: np.ndarray) -> Any:
+        """Those rows of a step's batch, as a pytree of NumPy arrays: a pure function of the seed and the step."""
 
-    def loss(
-        self, variables: Variables, batch: Any, step: Array
-    ) -> tuple[Array, dict[str, Array], Variables]:
-        """The loss, other figures to log, and the updated variables that are not parameters."""
+    def loss(self, variables: Variables, batch: Any, step: Array) -> Loss: ...
 
-    def evaluate(self, variables: Variables, split: str) -> Result:
-        """The task's metric, for which higher is better."""
+    def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result: ...
 
-    def plot(self, variables: Variables, split: str, workdir: epath.Path) -> None:
-        """Leaves pictures of the model's answers."""
+    def plots(self, variables: Variables, split: str) -> dict[str, Figure]:
+        """Pictures of the model's answers on held-out data, by file name."""

@@ -1,58 +1,123 @@
-"""A workdir belongs to one experiment: this records which, and refuses any other."""
+"""A workdir belongs to one experiment and to one run at a time. This refuses any other."""
 
+import contextlib
 import json
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
 
+import filelock
 from etils import epath
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from gmtr_jax.errors import InputError
-from gmtr_jax.training.logs import write_whole
+from gmtr_jax.files import write_whole
+from gmtr_jax.models import RUNTIME_SETTINGS
 
 FORMAT_VERSION = 1
+LEASE_SECONDS = 10.0
 
 # Settings that say where, how long or how fast, and so may change while a run goes on.
 _FREE = (
-    "data.root",
-    "data.cache",
-    "eval.",
-    "model.dtype",
-    "model.cudnn_attention",
-    "train.steps",
-    "train.log_every",
-    "train.checkpoint_every",
+    *(f"data.{key}" for key in ("root", "cache", "shared", "annotations", "image_folder", "test_name")),
+    *(f"model.{key}" for key in RUNTIME_SETTINGS),
+    *(f"train.{key}" for key in ("steps", "log_every", "checkpoint_every", "keep_checkpoints")),
+    *("train.microbatches", "train.shard_parameters", "eval."),
 )
 
 
-def check_config(workdir: epath.Path, config: ConfigDict, only: str = "") -> None:
-    """Refuses a config whose settings, or those that start with `only`, differ from the workdir's.
+def saved_config(workdir: epath.Path) -> dict[str, Any]:
+    path = workdir / "config.json"
+    try:
+        saved = json.loads(path.read_text())
+        version = saved.pop("format_version")
+    except (OSError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{workdir} has checkpoints, but no readable config.json from gmtr-jax: {error}"
+        ) from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{workdir} was written by a newer gmtr-jax. Please upgrade.")
+    return saved
+
+
+def check_config(workdir: epath.Path, config: ConfigDict, identity: str | None) -> None:
+    """Refuses other settings or data than the workdir's. Without the data's `identity`, only the model counts.
 
     Backbone settings that were left to the weights are taken from the workdir.
     """
-    path = workdir / "config.json"
-    if not path.exists():
-        raise InputError(
-            f"{workdir} has checkpoints but no config.json, so it is not a workdir of this library."
-        )
-    saved = json.loads(path.read_text())
-    if saved.pop("format_version") > FORMAT_VERSION:
-        raise InputError(f"{workdir} was written by a newer gmtr-jax. Please upgrade.")
-    backbone = config.model.get("backbone", {})
+    saved, backbone = saved_config(workdir), config.model.get("backbone", {})
     for key, value in saved["model"].get("backbone", {}).items():
         if key in backbone and backbone[key] is None:
             backbone[key] = tuple(value) if isinstance(value, list) else value
 
-    old, new = flatten_dict(saved, sep="."), flatten_dict(json.loads(config.to_json()), sep=".")
+    old, new = flatten_dict(saved, sep="."), flatten_dict(_content(config, identity), sep=".")
     differences = [
         f"  {key}: {old[key]!r} there, {new[key]!r} now"
         for key in sorted(old.keys() & new.keys())
-        if key.startswith(only) and not key.startswith(_FREE) and old[key] != new[key]
+        if (identity or key.startswith("model.")) and not key.startswith(_FREE) and old[key] != new[key]
     ]
     if differences:
         lines = "\n".join(differences)
-        raise InputError(f"{workdir} holds a run with other settings:\n{lines}\nChoose another --workdir.")
+        raise InputError(
+            f"{workdir} holds a run with other settings or data:\n{lines}\nChoose another --workdir."
+        )
 
 
-def save_config(workdir: epath.Path, config: ConfigDict) -> None:
-    content = {"format_version": FORMAT_VERSION, **config.to_dict()}
+def save_config(workdir: epath.Path, config: ConfigDict, identity: str) -> None:
+    content = {"format_version": FORMAT_VERSION, **_content(config, identity)}
     write_whole(workdir / "config.json", json.dumps(content, indent=2) + "\n")
+
+
+def _content(config: ConfigDict, identity: str | None) -> dict[str, Any]:
+    return {**json.loads(config.to_json()), "data_digest": identity}
+
+
+@contextlib.contextmanager
+def exclusive(workdir: epath.Path) -> Iterator[None]:
+    """Holds the workdir for the block. A run that dies, however it does, lets go."""
+    workdir.mkdir(parents=True, exist_ok=True)
+    try:
+        with (
+            lease(workdir / ".lease")
+            if "://" in str(workdir)
+            else filelock.FileLock(workdir / ".lock", timeout=0)
+        ):
+            yield
+    except filelock.Timeout:
+        raise InputError(
+            f"{workdir} is in use by another run. Stop it, or choose another --workdir."
+        ) from None
+
+
+@contextlib.contextmanager
+def lease(path: epath.Path) -> Iterator[None]:
+    """A lock for buckets, which have none: a file that its holder keeps rewriting."""
+
+    def content() -> str:
+        return path.read_text() if path.exists() else ""
+
+    if before := content():
+        time.sleep(3 * LEASE_SECONDS)
+        if content() not in (before, ""):
+            raise filelock.Timeout(str(path))
+    write_whole(path, mine := uuid.uuid4().hex)
+    time.sleep(LEASE_SECONDS / 5)  # of two runs that start together, the later write wins
+    if content() != mine:
+        raise filelock.Timeout(str(path))
+
+    def renew() -> None:
+        while not done.wait(LEASE_SECONDS):
+            with contextlib.suppress(OSError):  # one missed renewal is harmless
+                write_whole(path, uuid.uuid4().hex)
+
+    done, thread = threading.Event(), threading.Thread(target=renew, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        path.unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""Layers with PyTorch's conventions, for the backbones whose weights come from there."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gmtr_jax.backbones.base import Compute
+
+
+def gelu(x: Array) -> Array:
+    """The exact GELU, through `erf`: `jax.nn.gelu` uses `erfc`, which costs several times more."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+
+
+class Layers(nn.Module):
+    """A module with short ways to apply a new, named layer. `train` makes BatchNorm use the batch."""
+
+    compute: Compute
+    train: bool
+
+    @nn.nowrap
+    def dense(self, name: str, width: int, x: Array) -> Array:
+        # XLA's CPU products are far quicker on matrices than on stacks of them.
+        flat = nn.Dense(width, dtype=self.compute.dtype, name=name)(x.reshape(-1, x.shape[-1]))
+        return flat.reshape(*x.shape[:-1], width)
+
+    @nn.nowrap
+    def conv(
+        self,
+        name: str,
+        width: int,
+        size: int,
+        x: Array,
+        stride: int = 1,
+        *,
+        bias: bool = True,
+        groups: int = 1,
+    ) -> Array:
+        return nn.Conv(
+            width,
+            (size, size),
+            stride,
+            padding=size // 2 if size % 2 else 0,
+            feature_group_count=groups,
+            use_bias=bias,
+            dtype=self.compute.dtype,
+            kernel_init=nn.initializers.he_normal(),
+            conv_general_dilated=_pointwise if size == 1 else None,
+            name=name,
+        )(x)
+
+    @nn.nowrap
+    def batch_norm(self, name: str, x: Array) -> Array:
+        """Under `jit` the statistics are those of the whole batch, however it is split over devices."""
+        return nn.BatchNorm(not self.train, momentum=0.9, epsilon=1e-5, dtype=x.dtype, name=name)(x)
+
+    @nn.nowrap
+    def layer_norm(self, name: str, x: Array) -> Array:
+        return nn.LayerNorm(1e-6, name=name)(x)
+
+    @nn.nowrap
+    def mlp(self, name: str, x: Array) -> Array:
+        return self.dense(f"{name}.fc2", x.shape[-1], gelu(self.dense(f"{name}.fc1", 4 * x.shape[-1], x)))
+
+    @nn.nowrap
+    def block(self, kind: type["Layers"], name: str, *fields: Any) -> Any:
+        """A new submodule: the unit of rematerialisation."""
+        return (nn.remat(kind) if self.compute.remat else kind)(self.compute, self.train, *fields, name=name)
+
+
+def attend(q: Array, k: Array, v: Array, heads: int) -> Array:
+    """Multi-head attention on [batch, tokens, width] arrays."""
+    return jax.nn.dot_product_attention(*(x.reshape(*x.shape[:2], heads, -1) for x in (q, k, v))).reshape(
+        q.shape
+    )
+
+
+def max_pool(x: Array, size: int) -> Array:
+    """Halves a map, padding a 3 x 3 window by one."""
+    return nn.max_pool(x, (size, size), (2, 2), [((size - 1) // 2,) * 2] * 2)
+
+
+def _pointwise(x: Array, kernel: Array, strides: tuple[int, int], *_: Any, **__: Any) -> Array:
+    """A 1 x 1 convolution as a matrix product, whose gradient is up to ten times quicker on a CPU."""
+    x = x[:, :: strides[0], :: strides[1]]
+    return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:-1], kernel.shape[-1])

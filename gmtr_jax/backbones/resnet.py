@@ -1,0 +1,83 @@
+"""ResNet (He et al., 2016), as torchvision and timm build it."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+from jax import Array
+
+from gmtr_jax.backbones.base import FeatureMaps
+from gmtr_jax.backbones.layers import Layers, max_pool
+from gmtr_jax.backbones.network import Network, Spec
+from gmtr_jax.backbones.pretrained import Pretrained
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNetSpec(Spec):
+    """The defaults are ResNet-101."""
+
+    width: int = 64
+    blocks: tuple[int, ...] = (3, 4, 23, 3)
+    bottleneck: bool = True
+    stages: int = 4  # CHMNet stops after three
+
+
+class Residual(Layers):
+    width: int
+    stride: int
+    bottleneck: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        width, stride = self.width, self.stride
+        convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        y = x
+        for i, (out, size, step) in enumerate(
+            convs if self.bottleneck else [(width, 3, stride), (width, 3, 1)], 1
+        ):
+            y = self.batch_norm(
+                f"bn{i}", self.conv(f"conv{i}", out, size, nn.relu(y) if i > 1 else y, step, bias=False)
+            )
+        if stride > 1 or x.shape[-1] != y.shape[-1]:
+            x = self.batch_norm(
+                "downsample.1", self.conv("downsample.0", y.shape[-1], 1, x, stride, bias=False)
+            )
+        return nn.relu(x + y)
+
+
+class Body(Layers):
+    spec: ResNetSpec
+
+    @nn.compact
+    def __call__(self, pixels: Array) -> FeatureMaps:
+        spec = self.spec
+        x = max_pool(
+            nn.relu(self.batch_norm("bn1", self.conv("conv1", spec.width, 7, pixels, 2, bias=False))), 3
+        )
+        for stage, count in enumerate(spec.blocks[: spec.stages]):
+            for index in range(count):
+                stride = 2 if stage and not index else 1
+                x = self.block(
+                    Residual, f"layer{stage + 1}.{index}", spec.width << stage, stride, spec.bottleneck
+                )(x)
+                if not index:
+                    first = x
+        return FeatureMaps(first, x, x.max((1, 2)))
+
+
+class ResNet(Network):
+    """The maps are the outputs of the last stage's first and last blocks."""
+
+    SPEC, BODY = ResNetSpec, Body
+
+    @property
+    def UNUSED(self) -> str:  # type: ignore[override]
+        return rf"fc\.|layer[{self.spec.stages + 1}-9]\."
+
+    @staticmethod
+    def describe(weights: Pretrained) -> dict[str, Any]:
+        return {
+            "width": weights.shape("conv1.weight")[0],
+            "blocks": tuple(weights.count(rf"layer{stage}\.\d+\.conv1\.weight") for stage in (1, 2, 3, 4)),
+            "bottleneck": "layer1.0.conv3.weight" in weights,
+        }

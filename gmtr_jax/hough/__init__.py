@@ -1,0 +1,1 @@
+"""CHMNet: multi-scale correlation, convolutional Hough voting and keypoint transfer."""

@@ -1,0 +1,1 @@
+"""Using a model: matching and transferring on photos, and the export format."""

@@ -1,0 +1,82 @@
+"""A solver that needs no training: it alternates soft matching with fitting one point set onto the other.
+
+Where a match (i, a) lands depends on all other matches, so this solves a graph matching problem whose
+pairwise terms say "keep the shape, up to rotation, scale, reflection and a smooth bend". Fitting the map
+instead of listing those terms keeps memory at n1 x n2. Points are complex numbers here.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gmtr_jax.matching.affinity import Affinities
+from gmtr_jax.matching.graph import Graph
+from gmtr_jax.matching.solver import Solution
+from gmtr_jax.ops import log_sinkhorn
+
+_REACH = 0.65  # how far a point may land from its partner, in root-mean-square radii of the point set
+_TURNS = np.exp(1j * np.radians([0, -60, 60]))  # starts for the fit, each tried plain and mirrored
+_MIRROR_COST = 0.05
+
+
+def _squared(z: Array) -> Array:
+    return z.real**2 + z.imag**2
+
+
+def _standardised(graph: Graph) -> Array:
+    """Zero mean and unit radius, with the model's stretch to a square undone."""
+    count = jnp.maximum(graph.mask.sum(), 1)
+    z = jnp.where(graph.mask, graph.points[:, 0] * graph.aspect + 1j * graph.points[:, 1], 0)
+    z = jnp.where(graph.mask, z - z.sum() / count, 0)
+    return z / jnp.sqrt(_squared(z).sum() / count + 1e-6)
+
+
+def _fit_similarity(x: Array, y: Array, weights: Array) -> Array:
+    """`x`, moved onto `y` as the weighted matches suggest."""
+    rows, cols, total = weights.sum(1), weights.sum(0), weights.sum() + 1e-9
+    centre = (cols * y).sum() / total
+    x, y = x - (rows * x).sum() / total, y - centre
+    turn = (x.conj()[:, None] * weights * y).sum()
+    scale = jnp.sqrt(((cols * _squared(y)).sum() + 1e-6) / ((rows * _squared(x)).sum() + 1e-6))
+    return centre + x * scale * turn / jnp.sqrt(_squared(turn) + 1e-18)
+
+
+class AlignmentSolver(nn.Module):
+    """Scores a match by its affinity, plus `weight` times how near the fitted map takes the point."""
+
+    weight: float
+
+    def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
+        x, y = _standardised(graph_a), _standardised(graph_b)
+
+        def match(moved: Array, reach: Array | float) -> tuple[Array, Array, Array]:
+            near = jnp.exp(-_squared(moved[:, None] - y) / (2 * reach**2))
+            scores = affinities.nodes + self.weight * near
+            log_probs = log_sinkhorn(scores, graph_a.mask, graph_b.mask)
+            return scores, log_probs, jnp.exp(log_probs) * near
+
+        def align(start: Array) -> tuple[Array, Array]:
+            moved = jax.lax.fori_loop(
+                0, 4, lambda _, z: _fit_similarity(start, y, match(z, _REACH)[2]), start
+            )
+            scores, log_probs, _ = match(moved, _REACH)
+            return moved, (jnp.exp(log_probs) * scores).sum() / (jnp.exp(log_probs).sum() + 1e-9)
+
+        fits, quality = jax.vmap(align)(jnp.concatenate([jnp.outer(_TURNS, x), jnp.outer(_TURNS, -x.conj())]))
+        rigid = fits[(quality - _MIRROR_COST * np.repeat([0, 1], len(_TURNS))).argmax()]
+
+        # Then each point follows what its neighbours still lack, at the scale of the points' spacing.
+        reach = jnp.minimum(_REACH, 2 / jnp.sqrt(jnp.minimum(graph_a.mask.sum(), graph_b.mask.sum()).clip(1)))
+        neighbours = jnp.exp(-_squared(x[:, None] - x) / (2 * reach**2)) * (1 - jnp.eye(len(x)))
+
+        def bend(_: int, moved: Array) -> Array:
+            weights = match(moved, reach)[2]
+            lack = (weights * (y - rigid[:, None])).sum(1)
+            return rigid + (neighbours * lack).sum(1) / ((neighbours * weights.sum(1)).sum(1) + 1)
+
+        scores, log_probs, weights = match(jax.lax.fori_loop(0, 3, bend, rigid), reach)
+        return Solution(
+            log_probs, scores=scores, confidence=jnp.sqrt(jnp.clip(weights * affinities.nodes, 0, 1))
+        )
