@@ -1,5 +1,32 @@
-"""Keypoint matching in JAX."""
+"""Keypoint matching in JAX. Each name is imported on first use, so importing the package costs nothing."""
 
-from gmtr_jax import ops
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ops"]
+from gmtr_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from gmtr_jax import ops
+    from gmtr_jax.inference.api import load, match, transfer
+    from gmtr_jax.qap.api import solve_lawler, solve_qap
+    from gmtr_jax.qap.qaplib import read_qaplib
+
+__all__ = ["InputError", "load", "match", "ops", "read_qaplib", "solve_lawler", "solve_qap", "transfer"]
+
+_HOMES = {
+    **dict.fromkeys(["load", "match", "transfer"], "inference.api"),
+    **dict.fromkeys(["solve_lawler", "solve_qap"], "qap.api"),
+    "read_qaplib": "qap.qaplib",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("gmtr_jax.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gmtr_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gmtr_jax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import pkgutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from gmtr_jax.errors import InputError
 
@@ -18,26 +20,60 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The `gmtr` command."""
     parser = argparse.ArgumentParser(prog="gmtr", description="Match keypoints between images.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, function: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=function)
+        return command
+
     for mode, summary in _MODES.items():
-        command = commands.add_parser(mode, help=summary, description=summary, allow_abbrev=False)
+        command = add(mode, summary, "cli:_experiment")
         add_experiment_flags(command)
         command.set_defaults(mode=mode)
+
+    command = add("match", "pair the points of one photo with those of another", "inference.commands:match")
+    for name in "image_a", "points_a", "image_b", "points_b":
+        command.add_argument(name, help="a CSV or JSON file of x, y and perhaps a name" if "points" in name else None)
+    _add_photo_flags(command)
+
+    command = add("transfer", "find the points of one photo in others", "inference.commands:transfer")
+    command.add_argument("image_a")
+    command.add_argument("points_a", help="a CSV or JSON file of x, y and perhaps a name")
+    command.add_argument("image_b", nargs="+")
+    _add_photo_flags(command)
+
+    command = add("qap", "solve a quadratic assignment problem", "qap.command:solve")
+    command.add_argument("file", type=Path, help="in QAPLIB's format: n, then two n x n matrices")
+    command.add_argument("--seconds", type=float, default=5.0, help="of search, compilation apart (default: 5)")
+    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--model", metavar="DIR", help="an export of the qaplib config, to propose the starts")
+
+    command = add("import-chm", "turn a checkpoint of CHMNet's authors into an export", "cli:_import_chm")
+    command.add_argument("file", help="such as spr_psi.pt; nothing in it is executed")
+    command.add_argument("folder", help="where the export goes")
     return execute(parser, argv)
+
+
+def _add_photo_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="DIR", help="an export (default: the training-free model)")
+    parser.add_argument("--out", type=Path, metavar="FILE", help=".json or .csv (default: print CSV)")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the result: .png, .jpg, .pdf or .svg")
+    corners = "LEFT", "TOP", "RIGHT", "BOTTOM"
+    for side in "ab":
+        parser.add_argument(f"--box-{side}", type=float, nargs=4, metavar=corners, help=f"the object in image_{side}")
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a config file, or the name of a shipped one")
     parser.add_argument("--workdir", help="where checkpoints and results go (default: runs/<config name>)")
-    parser.add_argument(
-        "--step", type=int, help="the checkpoint to evaluate or export (default: the reported one)"
-    )
+    parser.add_argument("--step", type=int, help="the checkpoint to evaluate or export (default: the reported one)")
     hosts = parser.add_argument_group("several hosts")
     hosts.add_argument("--distributed", action="store_true", help="join a TPU pod or a Slurm job")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address,")
     hosts.add_argument("--processes", type=int, help="the number of processes")
     hosts.add_argument("--process-id", type=int, help="and this one's number")
     parser.epilog = "Change any setting with --config.KEY=VALUE, for example --config.train.steps=100."
-    parser.set_defaults(command=_experiment)
+    parser.set_defaults(command="cli:_experiment")
 
 
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
@@ -52,7 +88,7 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
             value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
         args.overrides[flag.removeprefix("--config.")] = value
     try:
-        args.command(args)
+        pkgutil.resolve_name(f"gmtr_jax.{args.command}")(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -72,3 +108,10 @@ def _experiment(args: argparse.Namespace) -> None:
     cluster = args.coordinator, args.processes, args.process_id
     with joined(*cluster) if args.distributed or cluster != (None,) * 3 else contextlib.nullcontext():
         run(config, args.workdir or f"runs/{name}", args.mode, args.step)
+
+
+def _import_chm(args: argparse.Namespace) -> None:
+    from gmtr_jax.inference.import_chm import import_chm
+
+    import_chm(args.file, args.folder)
+    print(f"Exported to {args.folder}")

@@ -52,9 +52,7 @@ def build_model(model: ConfigDict, platform: str | None = None) -> nn.Module:
     builders: dict[str, Callable[[ConfigDict, Compute], nn.Module]] = {
         "matcher": _matcher,
         "chm": _chm,
-        "fixed_hough": lambda model, compute: FixedHough(
-            make_network(model.backbone, compute), model.image_size
-        ),
+        "fixed_hough": lambda model, compute: FixedHough(make_network(model.backbone, compute), model.image_size),
     }
     return choose("model.name", model.name, builders)(model, _compute(model, platform))
 
@@ -62,22 +60,18 @@ def build_model(model: ConfigDict, platform: str | None = None) -> nn.Module:
 def random_variables(model: ConfigDict, key: Array) -> Variables:
     images = jnp.zeros((1, 2, model.image_size, model.image_size, 3), jnp.uint8)
     points, mask = np.zeros((1, 2, 1, 2), np.float32), np.ones((1, 2, 1), bool)
-    inputs = (
-        (images, build_graph(points, mask)) if model.name == "matcher" else (images, points[:, 0], mask[:, 0])
-    )
+    inputs = (images, build_graph(points, mask)) if model.name == "matcher" else (images, points[:, 0], mask[:, 0])
     return build_model(model, "cpu").init(key, *inputs)
 
 
 def preprocessing(model: ConfigDict) -> Preprocessing:
     """GMTR looks at the object's box; CHMNet at the whole image."""
-    return Preprocessing(
-        model.image_size, model.name == "matcher", "bilinear" if model.name == "chm" else "bicubic"
-    )
+    return Preprocessing(model.image_size, model.name == "matcher", "bilinear" if model.name == "chm" else "bicubic")
 
 
 def _matcher(model: ConfigDict, compute: Compute) -> Matcher:
     network, paper = make_network(model.backbone, compute), not model.as_released
-    backbone: nn.Module = Sampled(network)
+    backbone: nn.Module = Sampled(network, model.earlier_map)
     if model.backbone.name == "querytrans":
         backbone = QueryTrans(network.spec, compute, paper, paper, model.bilinear, model.filter)
     solvers = {
@@ -119,14 +113,8 @@ def _compute(model: ConfigDict, platform: str | None) -> Compute:
     nvidia = platform is None and "cuda" in device.client.platform_version
     modern = nvidia and float(device.compute_capability) >= 8
     quick_bfloat16 = modern if nvidia else (platform or device.platform) != "cpu"
-    dtypes = {
-        "auto": jnp.bfloat16 if quick_bfloat16 else jnp.float32,
-        "bfloat16": jnp.bfloat16,
-        "float32": jnp.float32,
-    }
+    dtypes = {"auto": jnp.bfloat16 if quick_bfloat16 else jnp.float32, "bfloat16": jnp.bfloat16, "float32": jnp.float32}
     dtype = choose("model.dtype", model.dtype, dtypes)
     backbone = model.get("backbone", {})
     fits = backbone.get("heads") and backbone.width // backbone.heads in range(8, 129, 8)
-    return Compute(
-        dtype, bool(model.cudnn_attention and modern and dtype == jnp.bfloat16 and fits), model.remat
-    )
+    return Compute(dtype, bool(model.cudnn_attention and modern and dtype == jnp.bfloat16 and fits), model.remat)

@@ -46,9 +46,7 @@ def draw_matches(panels: Sequence[Panel]) -> Figure:
         ax, start = figure.add_subplot(rows, columns, index), left + 0.02 * (left + right)
         ax.imshow(panel.image_a, extent=(0, left, 1, 0))
         ax.imshow(panel.image_b, extent=(start, start + right, 1, 0))
-        _draw_lines(
-            ax, panel, panel.points_a / len(panel.image_a), panel.points_b / len(panel.image_b) + [start, 0]
-        )
+        _draw_lines(ax, panel, panel.points_a / len(panel.image_a), panel.points_b / len(panel.image_b) + [start, 0])
         ax.set(xlim=(0, start + right), ylim=(1, 0))
         ax.set_title(panel.title, parse_math=False)
         ax.set_axis_off()
@@ -66,27 +64,17 @@ def _draw_lines(ax: Any, panel: Panel, a: np.ndarray, b: np.ndarray) -> None:
         ax.plot(*ends, marker, color=colour, markersize=6, markeredgecolor="black", markeredgewidth=0.6)
     for name, point in zip(panel.names if len(a) <= _MOST_NAMES else (), a, strict=False):
         ax.annotate(
-            name,
-            point,
-            (4, 4),
-            textcoords="offset points",
-            color="white",
-            path_effects=_OUTLINE,
-            parse_math=False,
+            name, point, (4, 4), textcoords="offset points", color="white", path_effects=_OUTLINE, parse_math=False
         ).set_in_layout(False)
 
 
 def draw_flows(panels: Sequence[Panel], flows: Float[np.ndarray, "panels rows cols 2"]) -> Figure:
     """Each source, its target pulled back along the flow, and the target. A flow spans its source evenly."""
     figure = Figure(figsize=(1.9 * len(panels), 6), layout="constrained")
-    for column, panel, flow in zip(
-        figure.subplots(3, len(panels), squeeze=False).T, panels, flows, strict=True
-    ):
+    for column, panel, flow in zip(figure.subplots(3, len(panels), squeeze=False).T, panels, flows, strict=True):
         zoom = np.divide(panel.image_a.shape[:2], flow.shape[:2])
         x, y = (ndimage.zoom(flow[..., axis], zoom, order=1) - 0.5 for axis in (0, 1))
-        warped = [
-            ndimage.map_coordinates(panel.image_b[..., c], [y, x], order=1, mode="nearest") for c in range(3)
-        ]
+        warped = [ndimage.map_coordinates(panel.image_b[..., c], [y, x], order=1, mode="nearest") for c in range(3)]
         images = {"source": panel.image_a, "target, warped": np.stack(warped, -1), "target": panel.image_b}
         for ax, (title, image) in zip(column, images.items(), strict=True):
             ax.imshow(image)

@@ -63,9 +63,7 @@ def querytrans(w, image, points, heads=4, depth=3):
         qkv = dense(w, f"backbone.{block}.qkv", norm(f"{block}.norm1", z))
         q, k, v = qkv.reshape(len(z), 3, heads, -1).swapaxes(0, 1)
         attended = [
-            np.einsum(
-                "sh,shd->hd", softmax((q[t] * k[seen]).sum(-1) / np.sqrt(q.shape[-1]), 0), v[seen]
-            ).ravel()
+            np.einsum("sh,shd->hd", softmax((q[t] * k[seen]).sum(-1) / np.sqrt(q.shape[-1]), 0), v[seen]).ravel()
             for t, seen in enumerate(sees)
         ]
         z = z + dense(w, f"backbone.{block}.out", np.array(attended))
@@ -83,22 +81,16 @@ def spline_conv(w, name, x, points, edges, side):
     for s, t in edges:
         (ix, iy), (fx, fy) = np.divmod(4 * np.clip(0.5 + (points[s] - points[t]) / (2 * side), 0, 1), 1)
         matrix = sum(
-            (fx if a else 1 - fx)
-            * (fy if b else 1 - fy)
-            * w[f"{name}.kernels"][int((ix + a) % 5 + (iy + b) % 5 * 5)]
+            (fx if a else 1 - fx) * (fy if b else 1 - fy) * w[f"{name}.kernels"][int((ix + a) % 5 + (iy + b) % 5 * 5)]
             for a, b in itertools.product((0, 1), repeat=2)
         )
         messages[t].append(x[s] @ matrix)
-    return (
-        np.array([np.max(received, 0) for received in messages]) + x @ w[f"{name}.root"] + w[f"{name}.bias"]
-    )
+    return np.array([np.max(received, 0) for received in messages]) + x @ w[f"{name}.root"] + w[f"{name}.bias"]
 
 
 def refine(w, image, points):
     features, summary = querytrans(w, image, points)
-    edges = sorted(
-        {pair for triangle in Delaunay(points).simplices for pair in itertools.permutations(triangle, 2)}
-    )
+    edges = sorted({pair for triangle in Delaunay(points).simplices for pair in itertools.permutations(triangle, 2)})
     hidden = np.maximum(spline_conv(w, "spline1", features, points, edges, len(image)), 0)
     return features + 0.1 * spline_conv(w, "spline2", hidden, points, edges, len(image)), summary, edges
 
@@ -107,9 +99,7 @@ def gmtr(w, image1, points1, image2, points2):
     """The matching probabilities, [n1, n2]."""
     (h1, g1, edges1), (h2, g2, edges2) = refine(w, image1, points1), refine(w, image2, points2)
     n1, n2 = len(h1), len(h2)
-    node_gate, edge_gate = (
-        np.tanh(dense(w, name, unit(np.r_[g1, g2]))) for name in ("node_gate", "edge_gate")
-    )
+    node_gate, edge_gate = (np.tanh(dense(w, name, unit(np.r_[g1, g2]))) for name in ("node_gate", "edge_gate"))
     matrix = np.diag(np.logaddexp(0, (h1 * node_gate) @ h2.T).T.ravel() - 0.5)
     for (i, j), (a, b) in itertools.product(edges1, edges2):
         product = (h1[i] - h1[j]) * edge_gate @ (h2[a] - h2[b])
@@ -117,9 +107,7 @@ def gmtr(w, image1, points1, image2, points2):
 
     z = np.diag(matrix)[:, None]
     for layer, heads in ("solver.layer1", 1), ("solver.layer2", 1), ("solver.layer3", 2):
-        q, k, v = (
-            dense(w, f"{layer}.{name}", z).reshape(-1, heads, 16) for name in ("query", "key", "value")
-        )
+        q, k, v = (dense(w, f"{layer}.{name}", z).reshape(-1, heads, 16) for name in ("query", "key", "value"))
         h = dense(w, f"{layer}.skip", z)
         for t in range(n1 * n2):
             if len(senders := np.flatnonzero(matrix[:, t] > 0)):

@@ -7,10 +7,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from gmtr_jax.backbones.querytrans import QueryTrans
-from gmtr_jax.backbones.vit import ViTSpec
+from gmtr_jax.backbones.transformer import ViTSpec
+from gmtr_jax.matching.affinity import GatedAffinity
 from gmtr_jax.matching.graph import Graph
 from gmtr_jax.matching.model import Matcher
-from gmtr_jax.matching.solver import TransformerSolver
+from gmtr_jax.matching.spline import SplineRefinement
+from gmtr_jax.matching.transformer import TransformerSolver
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SPEC = ViTSpec(width=32, depth=3, heads=4)
@@ -50,11 +52,11 @@ def params(arrays, prefix="weight."):
 
 def small_gmtr(*, key_logits=True, centred=True, edge_on_key=True):
     backbone = QueryTrans(SPEC, scale_key_logits=key_logits, centre_filter=centred)
-    return Matcher(backbone, TransformerSolver(edge_on_key), 224)
+    return Matcher(backbone, SplineRefinement(224), GatedAffinity(), TransformerSolver(edge_on_key))
 
 
 def unpadded_graph(points, edges):
-    return Graph(points, np.ones(len(points), bool), edges, np.ones(len(edges), bool))
+    return Graph(points, np.ones(len(points), bool), edges, np.ones(len(edges), bool), 1.0)
 
 
 def assert_close(actual, expected):
@@ -63,9 +65,7 @@ def assert_close(actual, expected):
 
 def assert_relatively_close(actual, expected, name=""):
     """Within the tolerance, relative to the largest entry."""
-    np.testing.assert_allclose(
-        actual, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max(), err_msg=name
-    )
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max(), err_msg=name)
 
 
 def assert_gradients_close(actual, expected):

@@ -8,12 +8,15 @@ import pytest
 
 from gmtr_jax import ops
 from gmtr_jax.backbones.base import PointFeatures, normalise
+from gmtr_jax.backbones.network import Sampled
 from gmtr_jax.backbones.querytrans import QueryTrans, filter_cells, key_patches
+from gmtr_jax.backbones.vit import ViT
 from gmtr_jax.matching.affinity import GatedAffinity, association_graph
 from gmtr_jax.matching.graph import build_graph, delaunay_edges
-from gmtr_jax.matching.losses import permutation_loss
-from gmtr_jax.matching.solver import TransformerSolver
+from gmtr_jax.matching.losses import hamming_loss, permutation_loss
+from gmtr_jax.matching.solver import GNNSolver
 from gmtr_jax.matching.spline import SplineRefinement, spline_basis
+from gmtr_jax.matching.transformer import TransformerSolver
 from tests.reference import (
     SPEC,
     assert_close,
@@ -35,6 +38,11 @@ def prefix_mask(counts, length):
 def row_major(n1, n2):
     """The reference numbers the matches column by column; we do so row by row."""
     return np.arange(n1 * n2).reshape(n2, n1).T.ravel()
+
+
+def dense_basis(graph):
+    basis = spline_basis(graph, 224)
+    return (np.eye(25)[basis.knots] * basis.weights[..., None]).sum(1)
 
 
 def test_key_patches_and_filter():
@@ -61,15 +69,18 @@ def test_querytrans():
 
     weights = params(ref)["backbone"]
     probe = {name: np.zeros_like(ref[name]) for name in jax.eval_shape(outputs, weights)}
-    probe |= {
-        "key_last": ref["probe_key"],
-        "bilinear_last": ref["probe_bilinear"],
-        "global": ref["probe_global"],
-    }
+    probe |= {"key_last": ref["probe_key"], "bilinear_last": ref["probe_bilinear"], "global": ref["probe_global"]}
     found, (gradients,) = output_and_gradients(outputs, probe, weights)
     for name, x in found.items():
         assert_close(x, ref[name])
     assert_gradients_close(gradients, params(ref, "grad.")["backbone"])
+
+
+def test_plain_vit():
+    ref = load("gmtr/querytrans")
+    found = jax.jit(Sampled(ViT(SPEC)).apply)({"params": params(ref)["backbone"]}, ref["image"], ref["points"])
+    expected = np.concatenate([ref["plain_penultimate"], ref["plain_last"]], -1)
+    assert_close(found.local * prefix_mask(ref["counts"], 12)[..., None], expected)
 
 
 @pytest.mark.parametrize("case", ["grid14", "grid32"])
@@ -89,14 +100,14 @@ def test_graph(case):
     np.testing.assert_array_equal(delaunay_edges(ref["points"]), ref["edges"])
     # B-splines of degree 1 reproduce their argument, which recovers the pseudo-coordinates.
     knots = np.stack(np.meshgrid(*[np.linspace(0, 1, 5)] * 2), -1).reshape(25, 2)
-    assert_close(spline_basis(unpadded_graph(ref["points"], ref["edges"]), 224) @ knots, ref["pseudo"])
+    assert_close(dense_basis(unpadded_graph(ref["points"], ref["edges"])) @ knots, ref["pseudo"])
 
 
 def test_spline_refinement():
     ref = load("gmtr/spline_conv")
     graph = unpadded_graph(ref["points"], ref["edges"])
     basis = (np.eye(25)[ref["basis_index"]] * ref["basis_weight"][..., None]).sum(1)
-    assert_close(spline_basis(graph, 224), basis)
+    assert_close(dense_basis(graph), basis)
 
     def refine(weights, x):
         return SplineRefinement(224).apply({"params": weights}, x, graph)
@@ -114,9 +125,7 @@ def test_affinity_matrix():
 
     def matrix(features1, global1, features2, global2):
         a, b = PointFeatures(features1, global1), PointFeatures(features2, global2)
-        graph = association_graph(
-            GatedAffinity().apply({"params": params(ref)["affinity"]}, a, b, *graphs), *graphs
-        )
+        graph = association_graph(GatedAffinity().apply({"params": params(ref)["affinity"]}, a, b, *graphs), *graphs)
         return jnp.zeros((30, 30)).at[graph.senders, graph.receivers].add(graph.edges)
 
     names = ["features1", "global1", "features2", "global2"]
@@ -132,23 +141,19 @@ def test_sinkhorn_and_hungarian(case):
     _, n1, n2 = ref["scores"].shape
     masks = prefix_mask(ref["rows"], n1), prefix_mask(ref["columns"], n2)
     output, (gradient,) = output_and_gradients(
-        lambda x: ops.sinkhorn(x, *masks, tau=float(ref["tau"]), steps=int(ref["steps"])),
-        ref["probe"],
-        ref["scores"],
+        lambda x: ops.sinkhorn(x, *masks, tau=float(ref["tau"]), steps=int(ref["steps"])), ref["probe"], ref["scores"]
     )
     assert_close(output, ref["output"])
     assert_relatively_close(gradient, ref["grad_scores"])
     for solve in ops.hungarian, jax.jit(ops.hungarian):
-        np.testing.assert_array_equal(
-            solve(ref["output"], *masks)[..., None] == np.arange(n2), ref["assignment"]
-        )
+        np.testing.assert_array_equal(solve(ref["output"], *masks)[..., None] == np.arange(n2), ref["assignment"])
 
 
 def solve_dense(solver, weights, matrix, n1, n2):
     senders, receivers = np.indices(matrix.shape).reshape(2, -1)
     sizes = np.array([len(matrix)]), np.array([matrix.size])
     graph = jraph.GraphsTuple(jnp.diag(matrix)[:, None], matrix.ravel(), receivers, senders, None, *sizes)
-    return solver.apply({"params": weights}, graph, np.ones(n1, bool), np.ones(n2, bool))
+    return solver.apply({"params": weights}, graph, np.ones(n1, bool), np.ones(n2, bool), method="scores")
 
 
 @pytest.mark.parametrize("case", ["square", "wide", "small"])
@@ -179,6 +184,31 @@ def test_transformer_solver(case):
         assert_gradients_close(gradients[0], params(ref, "grad.")["solver"])
 
 
+@pytest.mark.parametrize("case", ["square", "wide", "small"])
+def test_gnn_solver(case):
+    arrays = load("gmtr/gnn_solver")
+    ref = under(arrays, f"{case}.")
+    order = np.ix_(*[row_major(*ref["sizes"])] * 2)
+
+    def solve(weights, matrix):
+        return ops.sinkhorn(solve_dense(GNNSolver(), weights, matrix, *ref["sizes"]))
+
+    found, gradients = output_and_gradients(
+        solve, ref["probe"], params(arrays)["solver"], ref["affinity_matrix"][order]
+    )
+    assert_close(found, ref["output"])
+    assert_relatively_close(gradients[1], ref["grad_affinity_matrix"][order])
+    if case == "square":
+        assert_gradients_close(gradients[0], params(ref, "grad.")["solver"])
+
+
+def test_hamming_loss():
+    ref = load("gmtr/losses")
+    value, gradient = jax.value_and_grad(hamming_loss)(ref["assignment"].astype(float), ref["target"] > 0)
+    assert_close(value, ref["hamming.loss"])
+    assert_close(gradient, ref["hamming.grad_assignment"])
+
+
 @pytest.mark.parametrize("name", ["permutation", "entropy_permutation"])
 def test_losses(name):
     ref = load("gmtr/losses")
@@ -196,9 +226,7 @@ def test_losses(name):
 
 def test_saturated_loss():
     ref, mask = under(load("gmtr/losses"), "saturated."), np.ones((1, 2), bool)
-    value, gradient = jax.value_and_grad(permutation_loss)(
-        jnp.log(ref["prediction"]), ref["target"] > 0, mask, mask
-    )
+    value, gradient = jax.value_and_grad(permutation_loss)(jnp.log(ref["prediction"]), ref["target"] > 0, mask, mask)
     assert_close(value, ref["loss"])
     assert np.isfinite(gradient).all()
 
@@ -210,10 +238,8 @@ def test_end_to_end():
     model = small_gmtr(key_logits=False, centred=False, edge_on_key=False)
 
     def loss(weights):
-        log_probs = model.apply({"params": weights}, images, graphs)
-        return permutation_loss(log_probs, ref["target"][None] > 0, *graphs.mask.swapaxes(0, 1)), jnp.exp(
-            log_probs[0]
-        )
+        log_probs = model.apply({"params": weights}, images, graphs).solution.log_probs
+        return permutation_loss(log_probs, ref["target"][None] > 0, *graphs.mask.swapaxes(0, 1)), jnp.exp(log_probs[0])
 
     (value, probs), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(params(ref))
     assert_close(probs, ref["output"])
@@ -221,7 +247,5 @@ def test_end_to_end():
     np.testing.assert_array_equal(ops.hungarian(probs), ref["assignment"].argmax(1))
     assert_gradients_close(gradients, params(ref, "grad."))
 
-    on_key = jax.jit(small_gmtr(key_logits=False, centred=False).apply)(
-        {"params": params(ref)}, images, graphs
-    )
-    assert_close(jnp.exp(on_key[0]), ref["output_edge_on_key"])
+    on_key = jax.jit(small_gmtr(key_logits=False, centred=False).apply)({"params": params(ref)}, images, graphs)
+    assert_close(jnp.exp(on_key.solution.log_probs[0]), ref["output_edge_on_key"])

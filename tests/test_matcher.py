@@ -7,7 +7,7 @@ import pytest
 
 from gmtr_jax.backbones.base import Compute
 from gmtr_jax.backbones.querytrans import QueryTrans
-from gmtr_jax.backbones.vit import ViTSpec
+from gmtr_jax.backbones.transformer import ViTSpec
 from gmtr_jax.matching.graph import build_graph
 from gmtr_jax.matching.losses import entropy_schedule, permutation_loss
 from tests import dense_gmtr
@@ -33,7 +33,7 @@ def padded_graphs(pairs, length, rng=None):
 @jax.jit
 def probs_loss_and_gradients(weights, graphs):
     def loss(weights):
-        log_probs = small_gmtr().apply({"params": weights}, IMAGES[None], graphs)
+        log_probs = small_gmtr().apply({"params": weights}, IMAGES[None], graphs).solution.log_probs
         target = jnp.eye(log_probs.shape[-1], dtype=bool)[None]
         return permutation_loss(log_probs, target, *graphs.mask.swapaxes(0, 1), 0.5), jnp.exp(log_probs[0])
 
@@ -56,9 +56,7 @@ def test_default_gradients_match_finite_differences_of_the_papers_equations(part
     direction = {name: rng.normal(size=x.shape) * name.startswith(part) for name, x in WEIGHTS.items()}
 
     def loss(step):
-        p = dense_gmtr.gmtr(
-            {k: x + step * direction[k] for k, x in WEIGHTS.items()}, IMAGES[0], a, IMAGES[1], b
-        )
+        p = dense_gmtr.gmtr({k: x + step * direction[k] for k, x in WEIGHTS.items()}, IMAGES[0], a, IMAGES[1], b)
         return (0.5 * p * np.log(p) - np.log(np.where(np.eye(5, 6), p, 1 - p))).sum() / 5
 
     slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradients, params(direction, ""))))
@@ -74,7 +72,7 @@ def test_a_pair_is_the_same_alone_in_any_batch_and_at_any_padding():
     pairs = [tuple(rng.uniform(0, 224, (n, 2)) for n in sizes) for sizes in [(3, 3), (9, 5), (4, 8), (1, 2)]]
     graphs = padded_graphs(pairs, 13, rng)
     images = np.stack([IMAGES, IMAGES[::-1], 255 - IMAGES, IMAGES // 2])
-    apply = jax.jit(small_gmtr().apply)
+    apply = jax.jit(lambda *inputs: small_gmtr().apply(*inputs).solution.log_probs)
     together = np.exp(apply({"params": params(REFERENCE)}, images, graphs))
     for i, (a, b) in enumerate(pairs):
         alone = np.exp(apply({"params": params(REFERENCE)}, images[[i]], padded_graphs([(a, b)], 9)))[0]
@@ -112,7 +110,8 @@ def test_extreme_scores_give_finite_gradients():
 
 def test_no_slots_at_all():
     graphs = padded_graphs([(AWKWARD["none"],) * 2], 0)
-    assert jax.jit(small_gmtr().apply)({"params": params(REFERENCE)}, IMAGES[None], graphs).shape == (1, 0, 0)
+    found = jax.jit(small_gmtr().apply)({"params": params(REFERENCE)}, IMAGES[None], graphs)
+    assert found.solution.log_probs.shape == (1, 0, 0)
 
 
 @pytest.mark.parametrize(("side", "patch"), [(40, 8), (35, 7), (42, 14)])
@@ -134,8 +133,7 @@ def test_a_partial_last_patch_is_filled_with_the_mean_colour():
     image, points = RNG.integers(0, 256, (1, 21, 35, 3), np.uint8), RNG.uniform(0, 21, (1, 5, 2))
     found, variables = jax.jit(model.init_with_output)(jax.random.key(0), image, points)
     assert_close(
-        found.local,
-        jax.jit(model.apply)(variables, np.pad(image, [(0, 0), (0, 3), (0, 5), (0, 0)]), points).local,
+        found.local, jax.jit(model.apply)(variables, np.pad(image, [(0, 0), (0, 3), (0, 5), (0, 0)]), points).local
     )
 
 
@@ -149,13 +147,9 @@ def test_the_token_padding_for_cudnn_changes_nothing(monkeypatch):
     arguments = {"params": params(REFERENCE)["backbone"]}, IMAGES, np.stack([SCATTERED, SCATTERED[::-1]])
     expected = jax.jit(QueryTrans(SPEC).apply)(*arguments)
     monkeypatch.setattr(jax.nn, "dot_product_attention", on_cpu)
-    jax.tree.map(
-        assert_close, jax.jit(QueryTrans(SPEC, Compute(cudnn_attention=True)).apply)(*arguments), expected
-    )
+    jax.tree.map(assert_close, jax.jit(QueryTrans(SPEC, Compute(cudnn_attention=True)).apply)(*arguments), expected)
     assert shapes == {("cudnn", 208, 200)}
 
 
 def test_entropy_schedule():
-    assert [float(entropy_schedule(t)) for t in (1, 99, 100, 250)] == pytest.approx(
-        [0.5, 0.5, 0.475, 0.45125]
-    )
+    assert [float(entropy_schedule(t)) for t in (1, 99, 100, 250)] == pytest.approx([0.5, 0.5, 0.475, 0.45125])

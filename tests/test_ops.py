@@ -10,9 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from gmtr_jax import ops
 from tests import dense_gmtr
 
-BOTH_FORMS = pytest.mark.parametrize(
-    "hungarian", [ops.hungarian, jax.jit(ops.hungarian)], ids=["host", "device"]
-)
+BOTH_FORMS = pytest.mark.parametrize("hungarian", [ops.hungarian, jax.jit(ops.hungarian)], ids=["host", "device"])
 
 
 def masked_problems(seed, shape, count=40):
@@ -29,9 +27,7 @@ def test_sinkhorn_is_the_plain_algorithm_on_the_valid_entries(shape, steps):
     assert not found[~valid].any()
     for i in np.flatnonzero(valid.any((1, 2))):
         block = np.ix_(rows[i], cols[i])
-        np.testing.assert_allclose(
-            found[i][block], dense_gmtr.sinkhorn(scores[i][block], 0.3, steps), atol=1e-5
-        )
+        np.testing.assert_allclose(found[i][block], dense_gmtr.sinkhorn(scores[i][block], 0.3, steps), atol=1e-5)
 
 
 def test_sinkhorn_gradient_matches_finite_differences():

@@ -38,25 +38,29 @@ def make_network(settings: Mapping[str, Any], compute: Compute) -> Network:
     return kind(kind.SPEC(**spec), compute)
 
 
+def complete_settings(settings: Mapping[str, Any], found: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with their gaps filled by what was `found` in weights, or else by the network's defaults."""
+    defaults = dataclasses.asdict(choose("model.backbone.name", settings["name"], NETWORKS).SPEC())
+    return {**defaults, **found, **{key: value for key, value in settings.items() if value is not None}}
+
+
 def load_network(settings: Mapping[str, Any], image_size: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings with their gaps filled, and the pretrained variables, if `settings` names any."""
+    """The complete settings, and the pretrained variables if `settings` names any."""
     kind, source = choose("model.backbone.name", settings["name"], NETWORKS), settings["weights"]
-    defaults = dataclasses.asdict(kind.SPEC())
-    given = {key: value for key, value in settings.items() if value is not None}
     if not source:
-        return defaults | given, {}
+        return complete_settings(settings, {}), {}
 
     weights = Pretrained(source)
     found = kind.describe(weights) | weights.pixel_statistics()
-    for key in found.keys() & given.keys() - {"heads", "epsilon", "mean", "std"}:
-        if found[key] != given[key]:
-            raise InputError(f"model.backbone.{key} is {given[key]}, but {found[key]} in {source}.")
-    complete = found | given
-    if unknown := [key for key in ("heads", "mean", "std") if key in defaults and key not in complete]:
+    complete = complete_settings(settings, found)
+    for key in found.keys() - {"heads", "epsilon", "mean", "std"}:
+        if found[key] != complete[key]:
+            raise InputError(f"model.backbone.{key} is {complete[key]}, but {found[key]} in {source}.")
+    needed = [key for key in ("heads", "mean", "std") if key in complete]
+    if unknown := [key for key in needed if key not in found and settings[key] is None]:
         flags = " ".join(f"--config.model.backbone.{key}={_IMAGENET.get(key, 'N')}" for key in unknown)
         raise InputError(
             f"{source} does not say its {' and '.join(unknown)}. Give its folder, with the publisher's JSON files, "
             f"or set them. MAE, DeiT, CeiT, XCiT and torchvision weights need: {flags}"
         )
-    complete = defaults | complete
     return complete, make_network(complete, Compute()).convert(weights, image_size)

@@ -87,8 +87,4 @@ class CeiT(Network):
     @staticmethod
     def describe(weights: Pretrained) -> dict[str, Any]:
         width = weights.shape("i2t.proj.weight")[0]
-        return {
-            "width": width,
-            "depth": weights.count(r"blocks\.\d+\.norm1\.weight"),
-            **standard_heads(width),
-        }
+        return {"width": width, "depth": weights.count(r"blocks\.\d+\.norm1\.weight"), **standard_heads(width)}

@@ -31,15 +31,7 @@ class Layers(nn.Module):
 
     @nn.nowrap
     def conv(
-        self,
-        name: str,
-        width: int,
-        size: int,
-        x: Array,
-        stride: int = 1,
-        *,
-        bias: bool = True,
-        groups: int = 1,
+        self, name: str, width: int, size: int, x: Array, stride: int = 1, *, bias: bool = True, groups: int = 1
     ) -> Array:
         return nn.Conv(
             width,
@@ -75,9 +67,7 @@ class Layers(nn.Module):
 
 def attend(q: Array, k: Array, v: Array, heads: int) -> Array:
     """Multi-head attention on [batch, tokens, width] arrays."""
-    return jax.nn.dot_product_attention(*(x.reshape(*x.shape[:2], heads, -1) for x in (q, k, v))).reshape(
-        q.shape
-    )
+    return jax.nn.dot_product_attention(*(x.reshape(*x.shape[:2], heads, -1) for x in (q, k, v))).reshape(q.shape)
 
 
 def max_pool(x: Array, size: int) -> Array:

@@ -11,15 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jaxtyping import Float, UInt8
 
-from gmtr_jax.backbones.base import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    RGB,
-    Compute,
-    FeatureMaps,
-    PointFeatures,
-    normalise,
-)
+from gmtr_jax.backbones.base import IMAGENET_MEAN, IMAGENET_STD, RGB, Compute, FeatureMaps, PointFeatures, normalise
 from gmtr_jax.backbones.layers import Layers
 from gmtr_jax.backbones.pretrained import Pretrained
 from gmtr_jax.errors import InputError
@@ -70,9 +62,7 @@ class Network(nn.Module):
             if leaf == "kernel":  # [out, in, ...] there, [..., in, out] here
                 tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
             if tensor.shape != wanted.shape:
-                raise InputError(
-                    f"{weights.source}: {name} has shape {tensor.shape}, where {wanted.shape} fits."
-                )
+                raise InputError(f"{weights.source}: {name} has shape {tensor.shape}, where {wanted.shape} fits.")
             variables[path] = tensor
         weights.finish(unused=rf"{self.UNUSED}|.*\.num_batches_tracked")
         return unflatten_dict(variables)
@@ -82,6 +72,7 @@ class Sampled(nn.Module):
     """Describes each point by samples of a network's two maps, whose cells have unit length."""
 
     network: Network
+    earlier: bool = True  # without, only the last map
 
     def setup(self) -> None:
         nn.share_scope(self, self.network)
@@ -94,5 +85,5 @@ class Sampled(nn.Module):
         self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"], train: bool = False
     ) -> PointFeatures:
         *maps, summary = self.network(images, train)
-        samples = [bilinear_sample(unit(x), points, images.shape[2] / x.shape[2]) for x in maps]
+        samples = [bilinear_sample(unit(x), points, images.shape[2] / x.shape[2]) for x in maps[not self.earlier :]]
         return PointFeatures(jnp.concatenate(samples, -1), summary)

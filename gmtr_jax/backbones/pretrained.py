@@ -1,5 +1,6 @@
 """Finds pretrained weights, by Hugging Face name or on disk, and hands out their tensors strictly."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -41,8 +42,16 @@ class Pretrained:
     def split(self, pattern: str, replacements: list[str]) -> None:
         """Cuts each tensor whose whole name matches into equal parts along its first axis."""
         for match in filter(None, [re.fullmatch(pattern, name) for name in self._tensors]):
+            if (rows := self.shape(match[0])[:1]) == () or rows[0] % len(replacements):
+                raise InputError(f"{self.source}: {match[0]} does not divide into {len(replacements)} parts.")
             parts = np.split(self._tensors.pop(match[0]), len(replacements))
             self._tensors.update(zip(map(match.expand, replacements), parts, strict=True))
+
+    def extract(self, prefix: str) -> "Pretrained":
+        """Moves the tensors whose names start with `prefix` to weights of their own, without it."""
+        part, names = copy.copy(self), [name for name in self._tensors if name.startswith(prefix)]
+        part._tensors = {name.removeprefix(prefix): self._tensors.pop(name) for name in names}
+        return part
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._tensors:
@@ -86,9 +95,7 @@ def _download(repository: str) -> Path:
     def fetch(name: str) -> Path:
         cached = huggingface_hub.try_to_load_from_cache(repository, name)  # needs no network
         try:
-            return Path(
-                cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name)
-            )
+            return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
         except OSError as error:
             raise InputError(
                 f"Could not get {name} of {repository} from Hugging Face, and there is no such local path. "

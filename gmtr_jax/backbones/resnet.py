@@ -32,16 +32,12 @@ class Residual(Layers):
         width, stride = self.width, self.stride
         convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         y = x
-        for i, (out, size, step) in enumerate(
-            convs if self.bottleneck else [(width, 3, stride), (width, 3, 1)], 1
-        ):
+        for i, (out, size, step) in enumerate(convs if self.bottleneck else [(width, 3, stride), (width, 3, 1)], 1):
             y = self.batch_norm(
                 f"bn{i}", self.conv(f"conv{i}", out, size, nn.relu(y) if i > 1 else y, step, bias=False)
             )
         if stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = self.batch_norm(
-                "downsample.1", self.conv("downsample.0", y.shape[-1], 1, x, stride, bias=False)
-            )
+            x = self.batch_norm("downsample.1", self.conv("downsample.0", y.shape[-1], 1, x, stride, bias=False))
         return nn.relu(x + y)
 
 
@@ -51,15 +47,11 @@ class Body(Layers):
     @nn.compact
     def __call__(self, pixels: Array) -> FeatureMaps:
         spec = self.spec
-        x = max_pool(
-            nn.relu(self.batch_norm("bn1", self.conv("conv1", spec.width, 7, pixels, 2, bias=False))), 3
-        )
+        x = max_pool(nn.relu(self.batch_norm("bn1", self.conv("conv1", spec.width, 7, pixels, 2, bias=False))), 3)
         for stage, count in enumerate(spec.blocks[: spec.stages]):
             for index in range(count):
                 stride = 2 if stage and not index else 1
-                x = self.block(
-                    Residual, f"layer{stage + 1}.{index}", spec.width << stage, stride, spec.bottleneck
-                )(x)
+                x = self.block(Residual, f"layer{stage + 1}.{index}", spec.width << stage, stride, spec.bottleneck)(x)
                 if not index:
                     first = x
         return FeatureMaps(first, x, x.max((1, 2)))

@@ -128,9 +128,7 @@ class Transformer(Layers):
         return taps
 
 
-def _attention_mask(
-    shape: tuple[int, ...], image_tokens: int, keys: KeyTokens | None, multiple: int
-) -> Array:
+def _attention_mask(shape: tuple[int, ...], image_tokens: int, keys: KeyTokens | None, multiple: int) -> Array:
     batch, length = shape
     unfiltered = keys is not None and keys.cells is None
     readable = length if unfiltered else image_tokens + -image_tokens % multiple

@@ -10,8 +10,8 @@ from jaxtyping import Float, UInt8
 
 from gmtr_jax.backbones.base import FeatureMaps, normalise
 from gmtr_jax.backbones.network import Network
-from gmtr_jax.backbones.transformer import Transformer, ViTSpec, standard_heads
 from gmtr_jax.backbones.pretrained import Pretrained
+from gmtr_jax.backbones.transformer import Transformer, ViTSpec, standard_heads
 from gmtr_jax.errors import InputError
 
 _TO_TIMM = {

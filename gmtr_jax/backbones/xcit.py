@@ -41,9 +41,7 @@ class Block(Scaled):
         q, k, v = qkv.reshape(batch, rows * cols, 3, self.heads, -1).transpose(2, 0, 3, 4, 1)
         temperature = self.param("attn.temperature", nn.initializers.ones, (self.heads, 1, 1))
         mixed = nn.softmax(unit(q) @ unit(k).mT * temperature) @ v
-        x += self.scaled(
-            "gamma1", self.dense("attn.proj", width, mixed.transpose(0, 3, 1, 2).reshape(x.shape))
-        )
+        x += self.scaled("gamma1", self.dense("attn.proj", width, mixed.transpose(0, 3, 1, 2).reshape(x.shape)))
 
         y = gelu(self.conv("local_mp.conv1", width, 3, self.layer_norm("norm3", x), groups=width))
         x += self.scaled(
@@ -56,9 +54,7 @@ class ClassAttention(Scaled):
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         width, y = tokens.shape[-1], self.layer_norm("norm1", tokens)
-        q, k, v = (
-            self.dense(f"attn.{name}", width, x) for name, x in zip("qkv", (y[:, :1], y, y), strict=True)
-        )
+        q, k, v = (self.dense(f"attn.{name}", width, x) for name, x in zip("qkv", (y[:, :1], y, y), strict=True))
         update = y.at[:, :1].set(self.dense("attn.proj", width, attend(q, k, v, self.heads)).astype(y.dtype))
         tokens = self.layer_norm("norm2", tokens + self.scaled("gamma1", update))
         # The published model doubles the grid tokens here, and its weights expect that.
@@ -82,18 +78,14 @@ class Body(Layers):
         spec = self.spec
         for index in range(4):
             name, width = f"patch_embed.proj.{2 * index}", spec.width >> (3 - index)
-            x = self.batch_norm(
-                f"{name}.1", self.conv(f"{name}.0", width, 3, gelu(x) if index else x, 2, bias=False)
-            )
+            x = self.batch_norm(f"{name}.1", self.conv(f"{name}.0", width, 3, gelu(x) if index else x, 2, bias=False))
         batch, rows, cols, width = x.shape
         position = self.conv("pos_embed.token_projection", width, 1, jnp.asarray(_position_code(rows, cols)))
         states = [x.astype(jnp.float32) + position]
         for index in range(spec.depth):
             states.append(self.block(Block, f"blocks.{index}", spec.heads)(states[-1]))
 
-        class_token = jnp.tile(
-            self.param("cls_token", nn.initializers.normal(0.02), (1, 1, width)), (batch, 1, 1)
-        )
+        class_token = jnp.tile(self.param("cls_token", nn.initializers.normal(0.02), (1, 1, width)), (batch, 1, 1))
         tokens = jnp.concatenate([class_token, states[-1].reshape(batch, rows * cols, width)], 1)
         for index in range(2):
             tokens = self.block(ClassAttention, f"cls_attn_blocks.{index}", spec.heads)(tokens)
@@ -112,8 +104,6 @@ class XCiT(Network):
         weights.split(r"(cls_attn_blocks\.\d\.attn\.)qkv(\.\w+)", [rf"\g<1>{part}\2" for part in "qkv"])
         width = weights.shape("cls_token")[-1]
         if width == 128:
-            raise InputError(
-                f"{weights.source} is XCiT-N, whose class attention differs and is not supported."
-            )
+            raise InputError(f"{weights.source} is XCiT-N, whose class attention differs and is not supported.")
         depth = weights.count(r"blocks\.\d+\.norm1\.weight")
         return {"width": width, "depth": depth, "heads": weights.shape("blocks.0.attn.temperature")[0]}

@@ -83,6 +83,7 @@ def matching(data: str) -> ConfigDict:
         "as_released": False,  # three accidents of the authors' code; see docs/paper-and-code.md
         "bilinear": True,  # QueryTrans: sample the grid tokens beside the key token
         "filter": True,  # QueryTrans: a key token attends only to the cells under its patch
+        "earlier_map": True,  # other backbones: sample an earlier feature map beside the last
         "refinement": True,  # the spline layers, which the paper calls positional encoding
         "solver": "transformer",  # or "gnn", "discrete", "none", "alignment"
         "geometry_weight": 0.45,  # "alignment" only: against the cosine of the features
@@ -96,7 +97,7 @@ def matching(data: str) -> ConfigDict:
 def training_free_matching(data: str) -> ConfigDict:
     """What `gmtr_jax.match` uses without a model."""
     config = matching(data)
-    config.model.update(image_size=224, refinement=False, solver="alignment")
+    config.model.update(earlier_map=False, refinement=False, solver="alignment")
     config.model.backbone.update(name="vit", weights="facebook/dinov2-small")
     config.train.steps = 0
     return config

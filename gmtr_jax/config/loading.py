@@ -79,10 +79,5 @@ def _parse(key: str, text: str, kind: type) -> Any:
             return tuple(item + 0 for item in items)  # numbers only
         return kind(text)
     except (KeyError, SyntaxError, TypeError, ValueError):
-        expected = {
-            bool: "true or false",
-            int: "a whole number",
-            float: "a number",
-            tuple: "numbers such as 1,2",
-        }
+        expected = {bool: "true or false", int: "a whole number", float: "a number", tuple: "numbers such as 1,2"}
         raise InputError(f"{key} must be {expected[kind]}, not {text!r}.") from None

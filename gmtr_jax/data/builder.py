@@ -73,12 +73,8 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
                     print(f"Preparing {self.name} in {top}", file=sys.stderr)
                     if self._source:
                         self._parts = stack.enter_context(self._source.open(top))
-                    stack.enter_context(
-                        contextlib.redirect_stdout(io.StringIO())
-                    )  # TFDS speaks of downloading
-                    self.download_and_prepare(
-                        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-                    )
+                    stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # TFDS speaks of downloading
+                    self.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
         return folder
 
     def _info(self) -> tfds.core.DatasetInfo:
@@ -105,14 +101,9 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
         )
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Any]:
-        return {
-            split: self._generate_examples(split, records)
-            for split, records in self.read(self._parts).items()
-        }
+        return {split: self._generate_examples(split, records) for split, records in self.read(self._parts).items()}
 
-    def _generate_examples(
-        self, split: str, records: Iterable[Record]
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _generate_examples(self, split: str, records: Iterable[Record]) -> Iterator[tuple[int, dict[str, Any]]]:
         for index, record in enumerate(records):
             with reading(Path(record.category, record.name)):
                 example = _checked(record)

@@ -41,9 +41,7 @@ def prepare(data: ConfigDict, name: str) -> Prepared:
     except MissingDataError:
         if shared is None or not (shared / "latest.json").exists():
             raise
-        print(
-            f"The original files of {name} are not here: using the prepared copy in {shared}", file=sys.stderr
-        )
+        print(f"The original files of {name} are not here: using the prepared copy in {shared}", file=sys.stderr)
         return Prepared(_fetch(shared, cache / name))
     prepared = Prepared(folder)
     if shared is not None:

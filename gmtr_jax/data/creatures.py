@@ -23,9 +23,7 @@ def _skeleton(root: str, *limbs: tuple[float, str]) -> list[Part]:
     parts = [Part(root, 0, 0, 0)]
     for angle, names in limbs:
         for depth, name in enumerate(names.split()):
-            parts.append(
-                Part(name, len(parts) - 1 if depth else 0, 0 if depth else angle, 0.9 if depth else 1.1)
-            )
+            parts.append(Part(name, len(parts) - 1 if depth else 0, 0 if depth else angle, 0.9 if depth else 1.1))
     return parts
 
 
@@ -57,15 +55,11 @@ def draw_creature(category: str, rng: np.random.Generator) -> tuple[Image.Image,
     centres = (points - np.min(points, 0)) * scale
     centres += side * 0.1 + rng.uniform(0, side * 0.8 - centres.max(0))
 
-    image = Image.fromarray(rng.integers(90, 200, (4, 4, 3), np.uint8)).resize(
-        (side, side), Image.Resampling.BICUBIC
-    )
+    image = Image.fromarray(rng.integers(90, 200, (4, 4, 3), np.uint8)).resize((side, side), Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(image)
     for _ in range(24):
         corners = rng.uniform(0, side, 2) + rng.normal(0, side / 16, (3, 2))
-        draw.polygon(
-            corners.ravel().tolist(), _colour(rng.random(), rng.uniform(0, 0.7), rng.uniform(0.3, 1))
-        )
+        draw.polygon(corners.ravel().tolist(), _colour(rng.random(), rng.uniform(0, 0.7), rng.uniform(0.3, 1)))
     bone = _colour(rng.random(), 0.4, rng.uniform(0.15, 0.4))
     for part, centre in zip(skeleton, centres, strict=True):
         draw.line([*centres[part.parent], *centre], bone, round(scale * 0.25))
@@ -81,12 +75,7 @@ def draw_creature(category: str, rng: np.random.Generator) -> tuple[Image.Image,
 
 
 def _draw_part(
-    draw: ImageDraw.ImageDraw,
-    centre: np.ndarray,
-    radius: float,
-    heading: float,
-    colour: tuple[int, ...],
-    pattern: str,
+    draw: ImageDraw.ImageDraw, centre: np.ndarray, radius: float, heading: float, colour: tuple[int, ...], pattern: str
 ) -> None:
     draw.circle(centre.tolist(), radius, colour, "black", 2)
     along, across = radius * _direction(heading), radius * _direction(heading + np.pi / 2)

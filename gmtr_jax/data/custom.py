@@ -10,12 +10,11 @@ import numpy as np
 
 from gmtr_jax.data.builder import KeypointBuilder
 from gmtr_jax.data.images import check_geometry, opened, shown_size
-from gmtr_jax.data.record import Record
+from gmtr_jax.data.record import MAX_POINTS, Record
 from gmtr_jax.data.source import MissingDataError, fingerprint, reading
 from gmtr_jax.data.tables import Table, read_text, simplified
 from gmtr_jax.errors import InputError
 
-MAX_POINTS = 512
 HELD_OUT = 0.2
 _BOX = ("xmin", "ymin", "xmax", "ymax")
 _COLUMNS = {
@@ -57,9 +56,7 @@ class Custom(KeypointBuilder):
         if not path.is_file():
             raise MissingDataError(f"There is no annotation file {annotations}, here or in {root}.")
         folder = Path(image_folder).expanduser() if image_folder else path.parent
-        self._objects = list(
-            (_read_coco if path.suffix.lower() == ".json" else _read_csv)(path, folder.resolve())
-        )
+        self._objects = list((_read_coco if path.suffix.lower() == ".json" else _read_csv)(path, folder.resolve()))
         if not self._objects:
             raise InputError(f"{path} holds no keypoints.")
         for item in self._objects:
@@ -83,9 +80,7 @@ def _assign_splits(objects: list[_Object]) -> list[str]:
             if not item.split:
                 raise InputError(f"{item.origin}: the split is missing, though other rows have one.")
             if (other := sides.setdefault(digests[item.image], item.split)) != item.split:
-                raise InputError(
-                    f"{item.origin}: {item.image.name}, or a copy of it, is in the {other} split too."
-                )
+                raise InputError(f"{item.origin}: {item.image.name}, or a copy of it, is in the {other} split too.")
     else:
         by_category: dict[str, set[bytes]] = {}
         for item in objects:
@@ -105,18 +100,14 @@ def _record(item: _Object) -> Record:
     if item.size not in (None, size):
         raise InputError(f"{item.origin}: {item.image} is {size} as shown, but the file says {item.size}.")
     if len(item.points) > MAX_POINTS:
-        raise InputError(
-            f"{item.origin}: {len(item.points)} points in one object; the limit is {MAX_POINTS}."
-        )
+        raise InputError(f"{item.origin}: {len(item.points)} points in one object; the limit is {MAX_POINTS}.")
     for x, y, origin in item.points.values():
         try:
             check_geometry(np.array([[x, y]]), item.box, size, slack=0.1)
         except ValueError as error:
             raise InputError(f"{origin}: {str(error).replace('point 1', 'the point')}.") from None
     points = np.array([point[:2] for point in item.points.values()])
-    return Record(
-        item.image.name, item.category, item.image.read_bytes(), points, list(item.points), item.box
-    )
+    return Record(item.image.name, item.category, item.image.read_bytes(), points, list(item.points), item.box)
 
 
 def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
@@ -129,9 +120,7 @@ def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
     spellings: dict[str, str] = {}
     for row in table.rows:
         origin = f"{path}, line {row.line}"
-        image, name, category, split = (
-            table.text(row, key) for key in ("image", "keypoint", "class", "split")
-        )
+        image, name, category, split = (table.text(row, key) for key in ("image", "keypoint", "class", "split"))
         if empty := [
             key for key in ("image", "keypoint", "class") if key in table.columns and not table.text(row, key)
         ]:
@@ -140,20 +129,14 @@ def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
             raise table.error(row, f"the split is {split!r}, not train, validation or test")
         if not (table.text(row, "x") or table.text(row, "y")):
             continue  # not visible
-        box = (
-            tuple(table.number(row, key) for key in _BOX) if any(table.text(row, key) for key in _BOX) else ()
-        )
+        box = tuple(table.number(row, key) for key in _BOX) if any(table.text(row, key) for key in _BOX) else ()
         category = spellings.setdefault(category.casefold(), category or "object")
-        new = _Object(
-            origin, folder / image.replace("\\", "/"), category, box, _SPLITS.get(simplified(split), "")
-        )
+        new = _Object(origin, folder / image.replace("\\", "/"), category, box, _SPLITS.get(simplified(split), ""))
         item = objects.setdefault((new.image, category, table.text(row, "object"), box), new)
         if item.split != new.split:
             raise table.error(row, f"{image} is in the {item.split or 'unnamed'} split too")
         if name.casefold() in item.points:
-            raise table.error(
-                row, f"{image} has {name!r} twice. Tell objects apart by a box or an object column"
-            )
+            raise table.error(row, f"{image} has {name!r} twice. Tell objects apart by a box or an object column")
         item.points[name.casefold()] = table.number(row, "x"), table.number(row, "y"), origin
     return objects.values()
 
@@ -161,9 +144,7 @@ def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
 def _read_coco(path: Path, folder: Path) -> Iterator[_Object]:
     with reading(path):
         content = json.loads(read_text(path))
-        images, categories = (
-            {entry["id"]: entry for entry in content[key]} for key in ("images", "categories")
-        )
+        images, categories = ({entry["id"]: entry for entry in content[key]} for key in ("images", "categories"))
         annotations = list(content["annotations"])
     for number, annotation in enumerate(annotations, 1):
         origin = f"{path}, annotation {number}"
@@ -174,9 +155,7 @@ def _read_coco(path: Path, folder: Path) -> Iterator[_Object]:
             values = np.array(annotation["keypoints"], float)
             names = [*map(str, category.get("keypoints") or range(len(values) // 3))]
             if values.shape != (3 * len(set(names)),):
-                raise ValueError(
-                    f"it needs x, y and visibility for each of {len(names)} distinct keypoint names"
-                )
+                raise ValueError(f"it needs x, y and visibility for each of {len(names)} distinct keypoint names")
             left, top, width, height = annotation.get("bbox") or (0, 0, 0, 0)
             item = _Object(
                 origin,
@@ -185,11 +164,7 @@ def _read_coco(path: Path, folder: Path) -> Iterator[_Object]:
                 (left, top, left + width, top + height) if width or height else (),
                 _SPLITS[simplified(image["split"])] if "split" in image else "",
                 (image["width"], image["height"]) if image.get("width") else None,
-                {
-                    name: (x, y, origin)
-                    for name, (x, y, seen) in zip(names, values.reshape(-1, 3), strict=True)
-                    if seen
-                },
+                {name: (x, y, origin) for name, (x, y, seen) in zip(names, values.reshape(-1, 3), strict=True) if seen},
             )
         if item.points:
             yield item

@@ -35,6 +35,4 @@ class Generated(KeypointBuilder):
             kept = np.sort(rng.permutation(len(names))[rng.integers(3) :])
             file = io.BytesIO()
             image.save(file, "JPEG", quality=92)
-            yield Record(
-                f"{split}_{index}", category, file.getvalue(), points[kept], [names[i] for i in kept]
-            )
+            yield Record(f"{split}_{index}", category, file.getvalue(), points[kept], [names[i] for i in kept])

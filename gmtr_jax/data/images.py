@@ -15,16 +15,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from gmtr_jax.errors import InputError
 
 MAX_PIXELS = 150_000_000
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "WEBP",
-    "TIFF",
-    "BMP",
-    "GIF",
-    "PPM",
-    "AVIF",
-)  # not EPS, which Pillow hands to Ghostscript
+_OVERSAMPLING = 3  # a quick, rough shrinking to this many times the final size does not show
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not EPS, which Pillow hands to Ghostscript
 
 
 @contextlib.contextmanager
@@ -32,9 +24,7 @@ def opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     """An image whose pixels are not yet decoded. Any failure, then or later, gets a message with its name."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(
-                file, formats=[x for x in _FORMATS if x in Image.registered_extensions().values()]
-            )
+            image = Image.open(file, formats=[x for x in _FORMATS if x in Image.registered_extensions().values()])
         with image:
             check_pixels(image.size, name)
             yield image
@@ -45,9 +35,7 @@ def opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         raise InputError(f"{name} is not an image in a supported format ({', '.join(_FORMATS)}).") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(
-            f"Cannot read the image {name}: {getattr(error, 'strerror', None) or error}."
-        ) from error
+        raise InputError(f"Cannot read the image {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def check_pixels(size: Sequence[int], name: str) -> None:
@@ -103,6 +91,16 @@ class Frame:
         return points * (far_corner - corner) / self.size + corner
 
 
+def decode(image: Image.Image, frame: Frame) -> tuple[Image.Image, Frame]:
+    """The image as shown, and the frame in it. A JPEG is shrunk as it is decoded, if it is needlessly large."""
+    size, (left, top, right, bottom) = shown_size(image), frame.box
+    if (shrink := min(right - left, bottom - top) / (_OVERSAMPLING * frame.size)) >= 2:
+        image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
+    image = as_shown(image)
+    x, y = image.width / size[0], image.height / size[1]
+    return image, Frame((left * x, top * y, right * x, bottom * y), frame.size)
+
+
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """How a model wants its images."""
@@ -123,8 +121,7 @@ class Preprocessing:
             image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))
             left, top, right, bottom = left - x, top - y, right - x, bottom - y
         resample, box = Image.Resampling[self.resample.upper()], (left, top, right, bottom)
-        # Very large photos are first shrunk by a whole factor, which is quicker and looks the same.
-        return np.asarray(image.resize((frame.size, frame.size), resample, box, reducing_gap=4))
+        return np.asarray(image.resize((frame.size, frame.size), resample, box, reducing_gap=_OVERSAMPLING))
 
 
 def check_geometry(points: np.ndarray, box: Sequence[float], size: Sequence[int], slack: float) -> None:
@@ -133,9 +130,7 @@ def check_geometry(points: np.ndarray, box: Sequence[float], size: Sequence[int]
     if len(box):
         corners = np.reshape(box, (2, 2)) if len(box) == 4 else np.zeros((2, 2))
         if not (corners[1] > corners[0]).all():
-            raise ValueError(
-                f"the box {np.round(box, 1).tolist()} is not left, top, right, bottom with some area"
-            )
+            raise ValueError(f"the box {np.round(box, 1).tolist()} is not left, top, right, bottom with some area")
         if (corners[1] <= 0).any() or (corners[0] >= bounds).any() or (abs(corners / bounds - 0.5) > 1).any():
             raise ValueError(f"the box {np.round(box, 1).tolist()} lies far outside {shape}")
     if not np.isfinite(points).all():

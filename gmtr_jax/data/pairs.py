@@ -102,6 +102,4 @@ class Pairs:
         return Selection(pairs, len(candidates) - len(pairs))
 
     def _none_usable(self) -> InputError:
-        return InputError(
-            f"Found no pair in the {self.split.name} split that shares {self.min_points} points."
-        )
+        return InputError(f"Found no pair in the {self.split.name} split that shares {self.min_points} points.")

@@ -27,17 +27,15 @@ _PASCAL_LISTS = {
     "test": "test_pairs.csv|test_pairs_pf_pascal.csv",
 }
 _VOC_CLASSES = (
-    "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
-    "pottedplant sheep sofa train tvmonitor"
-).split()  # noqa: SIM905
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable", "dog"),
+    *("horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
 
 
 def _table(path: Path, required: list[str], optional: Iterable[str] = ()) -> Table:
     table = Table(path, {name: [name] for name in [*required, *optional]}, required)
     if not table.columns or not table.rows:
-        raise InputError(
-            f"{path} is not a pair list: it needs rows under the header {', '.join(required[:4])}..."
-        )
+        raise InputError(f"{path} is not a pair list: it needs rows under the header {', '.join(required[:4])}...")
     return table
 
 
@@ -103,38 +101,25 @@ class PfPascal(KeypointBuilder):
         def read(name: str, category: str, flip: bool, listed: tuple[float, ...] | None) -> Record:
             image = parts["JPEGImages"] / name
             if listed is None:
-                with (
-                    reading(parts["Annotations"] / category / f"{image.stem}.mat") as path,
-                    path.open("rb") as file,
-                ):
+                with reading(parts["Annotations"] / category / f"{image.stem}.mat") as path, path.open("rb") as file:
                     content = scipy.io.loadmat(file)
-                    record = _record(
-                        image, category, content["kps"].astype(float), content["bbox"].ravel().tolist()
-                    )
+                    record = _record(image, category, content["kps"].astype(float), content["bbox"].ravel().tolist())
             else:
                 record = _record(image, category, np.reshape(listed, (2, -1)).T)
             with reading(image):
                 picture = Image.open(io.BytesIO(record.image))
             if max(picture.size) > 301:
-                raise InputError(
-                    f"{image} is larger than PF-PASCAL's 300 pixels, so its points would not fit."
-                )
+                raise InputError(f"{image} is larger than PF-PASCAL's 300 pixels, so its points would not fit.")
             return _mirrored(record, picture) if flip else record
 
         splits = {}
         for split, name in _PASCAL_LISTS.items():
             if name in parts:
-                table = _table(
-                    parts[name], ["sourceimage", "targetimage", "class"], ["flip", "xa", "ya", "xb", "yb"]
-                )
+                table = _table(parts[name], ["sourceimage", "targetimage", "class"], ["flip", "xa", "ya", "xb", "yb"])
                 if "Annotations" in parts or "xa" in table.columns:
-                    splits[split] = _linked(
-                        [_keys(table, row, "Annotations" in parts) for row in table.rows], read
-                    )
+                    splits[split] = _linked([_keys(table, row, "Annotations" in parts) for row in table.rows], read)
         if not splits:
-            raise InputError(
-                f"{parts[_PASCAL_LISTS['test']]} has no coordinates, and there is no Annotations folder."
-            )
+            raise InputError(f"{parts[_PASCAL_LISTS['test']]} has no coordinates, and there is no Annotations folder.")
         return splits
 
 
@@ -150,12 +135,8 @@ def _keys(table: Table, row: Row, annotated: bool) -> list[Hashable]:
                 lists = [table.text(row, axis + side).split(";") for axis in "xy"]
                 listed = tuple(np.array(lists, float).ravel())
             except ValueError:
-                raise table.error(
-                    row, "x and y must be equally long lists of numbers, separated by ';'"
-                ) from None
-        keys.append(
-            (PurePosixPath(table.text(row, column)).name, _VOC_CLASSES[int(number) - 1], flip, listed)
-        )
+                raise table.error(row, "x and y must be equally long lists of numbers, separated by ';'") from None
+        keys.append((PurePosixPath(table.text(row, column)).name, _VOC_CLASSES[int(number) - 1], flip, listed))
     return keys  # type: ignore[return-value]
 
 

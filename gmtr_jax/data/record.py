@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
+MAX_POINTS = 512  # of one object
 
 # How hard a pair is, as SPair-71k labels it.
 DIFFICULTIES = ("viewpoint_variation", "scale_variation", "truncation", "occlusion")

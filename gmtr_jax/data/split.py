@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from gmtr_jax.data.builder import Prepared
-from gmtr_jax.data.images import Frame, Preprocessing, as_shown, opened
+from gmtr_jax.data.images import Frame, Preprocessing, decode, opened
 
 CACHE_BYTES = 2 * 2**30
 
@@ -38,9 +38,7 @@ class Split:
         cropping = preprocessing.crop_to_box
         self.frames = [preprocessing.frame(x["size"], x["box"] if cropping else ()) for x in examples]
         self.aspects = np.array([frame.aspect for frame in self.frames])
-        self.box_sides = np.array(
-            [_sides(frame, x["box"]) for frame, x in zip(self.frames, examples, strict=True)]
-        )
+        self.box_sides = np.array([_sides(frame, x["box"]) for frame, x in zip(self.frames, examples, strict=True)])
         self.difficulty = [example["difficulty"] for example in examples]
         self.listed_partners = [example["partners"] for example in examples] if data.lists_pairs else None
 
@@ -60,9 +58,7 @@ class Split:
         return len(self.names)
 
     def images(self, indices: Int[np.ndarray, "*batch"] | Sequence[int]) -> UInt8[np.ndarray, "*batch h w 3"]:
-        pixels = np.stack(
-            [self._pixels(index, self.preprocessing.size) for index in np.ravel(indices).tolist()]
-        )
+        pixels = np.stack([self._pixels(index, self.preprocessing.size) for index in np.ravel(indices).tolist()])
         return pixels.reshape(*np.shape(indices), *pixels.shape[1:])
 
     def shared_counts(self, pairs: Int[np.ndarray, "pairs 2"]) -> Int[np.ndarray, " pairs"]:
@@ -87,7 +83,7 @@ class Split:
             return np.full((size, size, 3), 128, np.uint8)
         name = f"{self.categories[self.category[index]]}/{self.names[index]}"
         with opened(io.BytesIO(self._examples[index]["image"]), name) as image:
-            return self.preprocessing.pixels(as_shown(image), Frame(self.frames[index].box, size))
+            return self.preprocessing.pixels(*decode(image, Frame(self.frames[index].box, size)))
 
 
 def _sides(frame: Frame, box: np.ndarray) -> np.ndarray:

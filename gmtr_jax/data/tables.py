@@ -75,21 +75,15 @@ class Table:
     def number(self, row: Row, column: str) -> float:
         cell = self.text(row, column).replace("\u2212", "-")
         if self._mark is None and "," in cell and _EITHER_WAY.fullmatch(cell):
-            raise self.error(
-                row, f"{cell} could have a decimal comma or a thousands separator. Use a decimal point"
-            )
+            raise self.error(row, f"{cell} could have a decimal comma or a thousands separator. Use a decimal point")
         mark = self._mark or "."
         thousands = "," if mark == "." else "."
         try:
-            if thousands in cell and not re.fullmatch(
-                rf"[-+]?\d{{1,3}}(\{thousands}\d{{3}})+(\{mark}\d*)?", cell
-            ):
+            if thousands in cell and not re.fullmatch(rf"[-+]?\d{{1,3}}(\{thousands}\d{{3}})+(\{mark}\d*)?", cell):
                 raise ValueError
             value = float(cell.replace(thousands, "").replace(mark, "."))
         except ValueError:
-            raise self.error(
-                row, f"{column} is {cell!r}, not a number" if cell else f"{column} is missing"
-            ) from None
+            raise self.error(row, f"{column} is {cell!r}, not a number" if cell else f"{column} is missing") from None
         if not math.isfinite(value):
             raise self.error(row, f"{column} is {cell}, which is not finite")
         return value
@@ -113,12 +107,7 @@ class Table:
         for row in self.rows:
             for cell in (row.cells[i] for i in range(len(row.cells)) if self._is_numeric_column(i)):
                 marks = re.findall(r"[.,]", cell)
-                if (
-                    marks
-                    and is_number(cell)
-                    and not _EITHER_WAY.fullmatch(cell)
-                    and marks.count(marks[-1]) == 1
-                ):
+                if marks and is_number(cell) and not _EITHER_WAY.fullmatch(cell) and marks.count(marks[-1]) == 1:
                     return marks[-1]
         return None
 

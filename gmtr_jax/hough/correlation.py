@@ -19,9 +19,7 @@ def resize(x: Array, size: int, axes: tuple[int, ...]) -> Array:
     for axis in axes:
         if (old := x.shape[axis]) != size:
             matrix = np.maximum(1 - np.abs(np.arange(old)[:, None] - np.linspace(0, old - 1, size)), 0)
-            x = jnp.moveaxis(
-                jnp.tensordot(x, matrix.astype(x.dtype), (axis, 0), precision="highest"), -1, axis
-            )
+            x = jnp.moveaxis(jnp.tensordot(x, matrix.astype(x.dtype), (axis, 0), precision="highest"), -1, axis)
     return x
 
 
@@ -35,9 +33,7 @@ class ScalePyramid(Layers):
         levels = []
         for index, scale in enumerate(SCALES):
             x = resize(features.astype(self.compute.dtype), round(n * math.sqrt(scale)), (1, 2))
-            x = nn.Conv(
-                channels // 4, (3, 3), use_bias=False, dtype=x.dtype, kernel_init=init, name=f"scale{index}"
-            )(x)
+            x = nn.Conv(channels // 4, (3, 3), use_bias=False, dtype=x.dtype, kernel_init=init, name=f"scale{index}")(x)
             levels.append(resize(unit(x.astype(jnp.float32)), n, (1, 2)))
         return jnp.stack(levels, 1).astype(self.compute.dtype)
 

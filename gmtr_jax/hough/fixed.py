@@ -52,13 +52,9 @@ class FixedHough(nn.Module):
         """The score of every match."""
         correlation = nn.relu(jnp.einsum("byxc,bvuc->byxvu", source, target, precision="highest")) ** 3
         cells = source.shape[1] ** 2
-        return mutual_filter(
-            jnp.maximum(hough_conv(correlation, fixed_kernel()), 1e-9).reshape(-1, cells, cells)
-        )
+        return mutual_filter(jnp.maximum(hough_conv(correlation, fixed_kernel()), 1e-9).reshape(-1, cells, cells))
 
-    def locate(
-        self, field: Array, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]
-    ) -> Transfer:
+    def locate(self, field: Array, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]) -> Transfer:
         stride = self.image_size / math.isqrt(field.shape[-1])
         found = jnp.vectorize(_locate, signature="(s,t),(n,2),(n)->(n,2),(n)")(field, points / stride, mask)
         return Transfer(found[0] * stride, found[1])

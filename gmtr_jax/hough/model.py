@@ -39,9 +39,7 @@ class CHMNet(nn.Module):
             source, target = self.encode(images[:, 0], False, train), self.encode(images[:, 1], True, train)
         return self.locate(self.field(source, target), points, mask)
 
-    def encode(
-        self, images: UInt8[Array, "batch h w 3"], as_target: bool = False, train: bool = False
-    ) -> Encoding:
+    def encode(self, images: UInt8[Array, "batch h w 3"], as_target: bool = False, train: bool = False) -> Encoding:
         """The part that does not depend on the pair."""
         backbone = self.target_backbone if as_target and self.target_backbone is not None else self.backbone
         return self.pyramid(backbone(images, train).last)
@@ -55,9 +53,7 @@ class CHMNet(nn.Module):
         """The part that does not depend on the points: the dense flow."""
         return kernel_soft_argmax(self.scores(source, target))
 
-    def locate(
-        self, field: Transfer, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]
-    ) -> Transfer:
+    def locate(self, field: Transfer, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]) -> Transfer:
         half = self.image_size / 2
         found = soft_sample(field, jnp.where(mask[..., None], points, 0) / half - 1)
         return found._replace(points=(found.points + 1) * half)

@@ -28,9 +28,7 @@ class ConvolutionalVoting(nn.Module):
 
     @nn.compact
     def __call__(self, correlation: Correlation) -> Votes:
-        votes = HoughLayer(self.kind, self.size, 6, self.channels, self.dtype, name="layer6d")(
-            correlation[None]
-        )
+        votes = HoughLayer(self.kind, self.size, 6, self.channels, self.dtype, name="layer6d")(correlation[None])
         pooled = _upsample(nn.sigmoid(votes.max((2, 3))))
         return nn.softplus(HoughLayer(self.kind, self.size, 4, 1, self.dtype, name="layer4d")(pooled)[0])
 
@@ -59,14 +57,10 @@ class BaselineVoting(nn.Module):
         return jnp.exp(self.param("log_kernel", lambda _: jnp.asarray(-distances / 2, jnp.float32)))[classes]
 
 
-def global_votes(
-    scores: Float[Array, "batch n n n n"], kernel: Float[Array, "k k"]
-) -> Float[Array, "batch n n n n"]:
+def global_votes(scores: Float[Array, "batch n n n n"], kernel: Float[Array, "k k"]) -> Float[Array, "batch n n n n"]:
     """For each match, the votes for its offset, cast by all matches with an offset close to it."""
     n, k = scores.shape[-1], len(kernel)
-    offset = np.eye(2 * n - 1, dtype=np.float32)[
-        np.arange(n) - np.arange(n)[:, None] + n - 1
-    ]  # [from, to, offset]
+    offset = np.eye(2 * n - 1, dtype=np.float32)[np.arange(n) - np.arange(n)[:, None] + n - 1]  # [from, to, offset]
     ballot = jnp.einsum("byxvu,yvi,xuj->bij", scores, offset, offset, precision="highest")
     ballot = jnp.pad(ballot, [(0, 0), (k // 2,) * 2, (k // 2,) * 2])
     smooth = sum(kernel[i, j] * ballot[:, i : i + 2 * n - 1, j : j + 2 * n - 1] for i, j in np.ndindex(k, k))

@@ -42,9 +42,7 @@ def serialise(model: ConfigDict, tensors: Mapping[str, np.ndarray]) -> bytes:
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the file would list the exporter's paths
     try:
         return bytes(
-            export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(
-                weights, images, *inputs
-            ).serialize()
+            export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(weights, images, *inputs).serialize()
         )
     finally:
         jax.config.update("jax_traceback_in_locations_limit", limit)

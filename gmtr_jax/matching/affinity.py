@@ -30,9 +30,7 @@ class GatedAffinity(nn.Module):
 
         def gram(gate: str) -> Array:
             weights = jnp.tanh(dense(gate, a.local.shape[-1], context))
-            return jnp.einsum(
-                "...ic,...jc->...ij", a.local * weights[..., None, :], b.local, precision="highest"
-            )
+            return jnp.einsum("...ic,...jc->...ij", a.local * weights[..., None, :], b.local, precision="highest")
 
         def edge_differences(x: Array, graph: Graph) -> Array:
             sender, receiver = (jnp.take_along_axis(x, graph.edges[..., [end]], -2) for end in (0, 1))

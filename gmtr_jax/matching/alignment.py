@@ -43,6 +43,10 @@ def _fit_similarity(x: Array, y: Array, weights: Array) -> Array:
     return centre + x * scale * turn / jnp.sqrt(_squared(turn) + 1e-18)
 
 
+def _mean_score(scores: Array, log_probs: Array) -> Array:
+    return (jnp.exp(log_probs) * scores).sum() / (jnp.exp(log_probs).sum() + 1e-9)
+
+
 class AlignmentSolver(nn.Module):
     """Scores a match by its affinity, plus `weight` times how near the fitted map takes the point."""
 
@@ -50,25 +54,25 @@ class AlignmentSolver(nn.Module):
 
     def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
         x, y = _standardised(graph_a), _standardised(graph_b)
+        # Two points fit any others exactly, so their geometry says nothing.
+        count = jnp.minimum(graph_a.mask.sum(), graph_b.mask.sum())
 
         def match(moved: Array, reach: Array | float) -> tuple[Array, Array, Array]:
-            near = jnp.exp(-_squared(moved[:, None] - y) / (2 * reach**2))
+            near = jnp.where(count > 2, jnp.exp(-_squared(moved[:, None] - y) / (2 * reach**2)), 1)
             scores = affinities.nodes + self.weight * near
             log_probs = log_sinkhorn(scores, graph_a.mask, graph_b.mask)
             return scores, log_probs, jnp.exp(log_probs) * near
 
         def align(start: Array) -> tuple[Array, Array]:
-            moved = jax.lax.fori_loop(
-                0, 4, lambda _, z: _fit_similarity(start, y, match(z, _REACH)[2]), start
-            )
+            moved = jax.lax.fori_loop(0, 4, lambda _, z: _fit_similarity(start, y, match(z, _REACH)[2]), start)
             scores, log_probs, _ = match(moved, _REACH)
-            return moved, (jnp.exp(log_probs) * scores).sum() / (jnp.exp(log_probs).sum() + 1e-9)
+            return moved, _mean_score(scores, log_probs)
 
         fits, quality = jax.vmap(align)(jnp.concatenate([jnp.outer(_TURNS, x), jnp.outer(_TURNS, -x.conj())]))
         rigid = fits[(quality - _MIRROR_COST * np.repeat([0, 1], len(_TURNS))).argmax()]
 
         # Then each point follows what its neighbours still lack, at the scale of the points' spacing.
-        reach = jnp.minimum(_REACH, 2 / jnp.sqrt(jnp.minimum(graph_a.mask.sum(), graph_b.mask.sum()).clip(1)))
+        reach = jnp.minimum(_REACH, 2 / jnp.sqrt(count.clip(1)))
         neighbours = jnp.exp(-_squared(x[:, None] - x) / (2 * reach**2)) * (1 - jnp.eye(len(x)))
 
         def bend(_: int, moved: Array) -> Array:
@@ -77,6 +81,5 @@ class AlignmentSolver(nn.Module):
             return rigid + (neighbours * lack).sum(1) / ((neighbours * weights.sum(1)).sum(1) + 1)
 
         scores, log_probs, weights = match(jax.lax.fori_loop(0, 3, bend, rigid), reach)
-        return Solution(
-            log_probs, scores=scores, confidence=jnp.sqrt(jnp.clip(weights * affinities.nodes, 0, 1))
-        )
+        overall = jnp.clip(_mean_score(scores, log_probs) / (1 + self.weight), 0, 1)
+        return Solution(log_probs, scores=scores, confidence=jnp.sqrt(weights) * overall)

@@ -27,10 +27,7 @@ class _Cost(NamedTuple):
     edge_b: Int[Array, "n n"]
 
     def pair(self, i: Array, a: Array, j: Array, b: Array) -> Array:
-        return (
-            self.edges[self.edge_a[i, j], self.edge_b[a, b]]
-            + self.edges[self.edge_a[j, i], self.edge_b[b, a]]
-        )
+        return self.edges[self.edge_a[i, j], self.edge_b[a, b]] + self.edges[self.edge_a[j, i], self.edge_b[b, a]]
 
 
 def solve_discrete(affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Int[Array, " n1"]:
@@ -63,9 +60,7 @@ def solve_discrete(affinities: Affinities, graph_a: Graph, graph_b: Graph) -> In
     return jnp.full(n, -1).at[order_a].set(jnp.where(real[index, best], order_b[best], -1))[:n1]
 
 
-def total_affinity(
-    affinities: Affinities, graph_a: Graph, graph_b: Graph, partners: Int[Array, " n1"]
-) -> Array:
+def total_affinity(affinities: Affinities, graph_a: Graph, graph_b: Graph, partners: Int[Array, " n1"]) -> Array:
     """vec(X)^T K vec(X) for one pair's matching."""
     matched_edges = (partners[graph_a.edges][:, None] == graph_b.edges).all(-1)
     matched = partners[:, None] == jnp.arange(len(graph_b.mask))

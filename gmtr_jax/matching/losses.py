@@ -24,9 +24,7 @@ def permutation_loss(
     return terms.sum(where=both(row_mask, col_mask)) / jnp.maximum(row_mask.sum(), 1)
 
 
-def hamming_loss(
-    assignment: Float[Array, "batch n1 n2"], target: Bool[Array, "batch n1 n2"]
-) -> Float[Array, ""]:
+def hamming_loss(assignment: Float[Array, "batch n1 n2"], target: Bool[Array, "batch n1 n2"]) -> Float[Array, ""]:
     """The number of wrong entries in a pair's 0/1 matrix, averaged over the batch."""
     return jnp.where(target, 1 - assignment, assignment).sum() / len(target)
 

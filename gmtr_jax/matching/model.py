@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, UInt8
 
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.matching.affinity import Affinities
@@ -35,14 +35,10 @@ class Matcher(nn.Module):
 
     def __call__(self, images: UInt8[Array, "batch 2 h w 3"], graphs: Graph, train: bool = False) -> Matching:
         batch, _, n = graphs.mask.shape
-        if (
-            train and self.backbone.BATCH_NORM
-        ):  # as published: first and second images have their own statistics
+        if train and self.backbone.BATCH_NORM:  # as published: first and second images have their own statistics
             halves = [self.encode(images[:, side], graphs.points[:, side], train) for side in (0, 1)]
             return self.match(jax.tree.map(lambda *x: jnp.stack(x, 1), *halves), graphs)
-        flat = self.encode(
-            images.reshape(2 * batch, *images.shape[2:]), graphs.points.reshape(2 * batch, n, 2)
-        )
+        flat = self.encode(images.reshape(2 * batch, *images.shape[2:]), graphs.points.reshape(2 * batch, n, 2))
         return self.match(jax.tree.map(lambda x: x.reshape(batch, 2, *x.shape[1:]), flat), graphs)
 
     def encode(

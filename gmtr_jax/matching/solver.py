@@ -33,9 +33,7 @@ class NetworkSolver(nn.Module):
 
     def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
         masks = graph_a.mask, graph_b.mask
-        return Solution(
-            log_sinkhorn(self.scores(association_graph(affinities, graph_a, graph_b), *masks), *masks)
-        )
+        return Solution(log_sinkhorn(self.scores(association_graph(affinities, graph_a, graph_b), *masks), *masks))
 
     @nn.compact
     def scores(
@@ -64,9 +62,7 @@ class GNNLayer(nn.Module):
         count = len(graph.nodes)
         messages = network("message")[graph.senders] * nn.relu(graph.edges)[:, None]
         degree = jraph.segment_sum((graph.edges > 0).astype(jnp.float32), graph.receivers, count)
-        return jraph.segment_sum(messages, graph.receivers, count) / jnp.maximum(degree, 1)[
-            :, None
-        ] + network("self")
+        return jraph.segment_sum(messages, graph.receivers, count) / jnp.maximum(degree, 1)[:, None] + network("self")
 
 
 class GNNSolver(NetworkSolver):

@@ -49,9 +49,7 @@ class TransformerLayer(nn.Module):
             update_edge_fn=lambda _, sent, *__: sent["value"] + weight[..., None] * edge,
             attention_logit_fn=logits,
             attention_normalize_fn=_segment_softmax,
-            attention_reduce_fn=lambda messages, alpha: (messages * (alpha * (weight > 0))[..., None]).mean(
-                1
-            ),
+            attention_reduce_fn=lambda messages, alpha: (messages * (alpha * (weight > 0))[..., None]).mean(1),
             update_node_fn=lambda _, __, received, ___: received,
         )
         nodes = {"query": query, "key": key, "value": value, "shift": shift}

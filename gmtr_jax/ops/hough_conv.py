@@ -77,9 +77,7 @@ def fft_form(x: Array, kernel: Array) -> Array:
 def _six_axes(x: Array, kernel: Array) -> tuple[Array, Array]:
     """One batch axis, and one scale each way for the 4-D case."""
     scales, rank = (1,) * (6 - kernel.ndim), kernel.ndim
-    return x.reshape(math.prod(x.shape[:-rank]), *scales, *x.shape[-rank:]), kernel.reshape(
-        scales + kernel.shape
-    )
+    return x.reshape(math.prod(x.shape[:-rank]), *scales, *x.shape[-rank:]), kernel.reshape(scales + kernel.shape)
 
 
 def _fast_length(least: int) -> int:

@@ -15,9 +15,7 @@ def unit(x: Float[Array, "*batch channels"]) -> Float[Array, "*batch channels"]:
 
 
 def bilinear_sample(
-    features: Float[Array, "*batch rows cols channels"],
-    points: Float[Array, "*batch n 2"],
-    stride: float,
+    features: Float[Array, "*batch rows cols channels"], points: Float[Array, "*batch n 2"], stride: float
 ) -> Float[Array, "*batch n channels"]:
     """Interpolates a map with one cell every `stride` pixels at (x, y) pixel positions.
 

@@ -22,9 +22,7 @@ class _Chain(NamedTuple):
     p: Int[Array, " n"]
     cost: Float[Array, ""]
     at: Float[Array, "n n"]  # [i, j]: what i would cost in j's place, with all others where they are
-    together: Float[
-        Array, "n n"
-    ]  # [i, j]: the pair's own cost as it stands, plus as it would be once swapped
+    together: Float[Array, "n n"]  # [i, j]: the pair's own cost as it stands, plus as it would be once swapped
     tabu_until: Int[Array, "n n"]
     best_p: Int[Array, " n"]
     best_cost: Float[Array, ""]
@@ -53,9 +51,7 @@ def tabu_search(
         p, at = chain.p, chain.at
         here = jnp.diagonal(at)
         change = at + at.T - here[:, None] - here + chain.together
-        allowed = (rows < cols) & (
-            (chain.tabu_until <= step) | (chain.cost + change < chain.best_cost - slack)
-        )
+        allowed = (rows < cols) & ((chain.tabu_until <= step) | (chain.cost + change < chain.best_cost - slack))
         if movable is not None:
             real = movable[:, p]
             allowed &= real | real.T | jnp.diagonal(real)[:, None] | jnp.diagonal(real)

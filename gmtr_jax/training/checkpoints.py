@@ -26,9 +26,7 @@ from gmtr_jax.training.step import State
 def _checksum(tree: Any) -> Any:
     """The sum of all 32-bit words: the same however the arrays are sharded, in NumPy and under `jit`."""
     xp = np if isinstance(jax.tree.leaves(tree)[0], np.ndarray) else jnp
-    return xp.stack([x.view(np.uint32).sum(dtype=np.uint32) for x in jax.tree.leaves(tree)]).sum(
-        dtype=np.uint32
-    )
+    return xp.stack([x.view(np.uint32).sum(dtype=np.uint32) for x in jax.tree.leaves(tree)]).sum(dtype=np.uint32)
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -111,11 +109,7 @@ class Checkpoints:
                 self._best.close()
 
     def save(self, step: int, state: State) -> None:
-        self._save(
-            self._recent,
-            step,
-            {"step": state.step, "variables": state.variables, "adam": state.adam._asdict()},
-        )
+        self._save(self._recent, step, {"step": state.step, "variables": state.variables, "adam": state.adam._asdict()})
 
     def offer_best(self, step: int, variables: Variables, score: float) -> None:
         """Keeps the variables if they beat the best so far."""
@@ -125,9 +119,7 @@ class Checkpoints:
                 self._best.wait_until_finished()  # before a later checkpoint can put this step in the past
             self._record = step, score
 
-    def _save(
-        self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any], **metadata: float
-    ) -> None:
+    def _save(self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any], **metadata: float) -> None:
         content = ocp.args.StandardSave({**tree, "checksum": self._checksum(tree)})
         with self._writing():
             manager.save(step, args=content, force=True, custom_metadata=metadata)

@@ -42,9 +42,7 @@ def run(
     """
     training = choose("mode", mode, {"train": True, "eval": False, "export": False})
     if training and step is not None:
-        raise InputError(
-            "--step chooses a checkpoint to evaluate or export; training resumes from the newest."
-        )
+        raise InputError("--step chooses a checkpoint to evaluate or export; training resumes from the newest.")
     keep_compiled_programs(config.data.cache)
     folder = epath.Path(workdir if "://" in str(workdir) else os.path.abspath(workdir))  # noqa: PTH100
     config, devices = copy.deepcopy(config), Devices()
@@ -107,18 +105,14 @@ def _adopt_export(config: ConfigDict, resumed: epath.Path | None) -> Variables |
     else:
         source, variables = read_export(model.start_from)
     if TASKS[source.name] is not TASKS[model.name]:
-        raise InputError(
-            f"{model.start_from} holds a '{source.name}' model, but this config is for '{model.name}'."
-        )
+        raise InputError(f"{model.start_from} holds a '{source.name}' model, but this config is for '{model.name}'.")
     source.update({key: model[key] for key in ("start_from", *RUNTIME_SETTINGS)})
     with config.unlocked():
         config.model = source
     return variables
 
 
-def _train(
-    task: Task, config: ConfigDict, folder: epath.Path, devices: Devices, start: Variables | None
-) -> State:
+def _train(task: Task, config: ConfigDict, folder: epath.Path, devices: Devices, start: Variables | None) -> State:
     settings = config.train
     if settings.batch_size % (devices.count * settings.microbatches):
         raise InputError(

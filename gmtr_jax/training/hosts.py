@@ -31,9 +31,7 @@ def joined(coordinator: str | None, processes: int | None, process_id: int | Non
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
     except ValueError as error:
-        raise InputError(
-            f"Cannot join a cluster ({error}) Give --coordinator, --processes and --process-id."
-        ) from None
+        raise InputError(f"Cannot join a cluster ({error}) Give --coordinator, --processes and --process-id.") from None
     try:
         yield
     except BaseException as error:

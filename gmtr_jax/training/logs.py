@@ -18,15 +18,11 @@ class Log:
     def __init__(self, workdir: epath.Path, start: int) -> None:
         self._path = workdir / "metrics.jsonl"
         self._board = (
-            tensorboardX.SummaryWriter(str(workdir / "tensorboard"), purge_step=start + 1)
-            if is_chief()
-            else None
+            tensorboardX.SummaryWriter(str(workdir / "tensorboard"), purge_step=start + 1) if is_chief() else None
         )
         if self._board:
             lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-            self._lines = [
-                line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= start
-            ]
+            self._lines = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= start]
             write_whole(self._path, "".join(self._lines))
 
     def __enter__(self) -> Self:
@@ -65,6 +61,4 @@ def report(workdir: epath.Path, content: Mapping[str, Any]) -> None:
     width = max(len(name) for name, _ in rows)
     lines = [f"{name:<{width}}  {value:6.2f}" for name, value in rows]
     print(*lines[:-1], "-" * (width + 8), lines[-1], sep="\n")
-    print(
-        f"Step {content['step']}, {content['pairs']:,} pairs: {content['protocol']}.\nResults are in {workdir}"
-    )
+    print(f"Step {content['step']}, {content['pairs']:,} pairs: {content['protocol']}.\nResults are in {workdir}")

@@ -45,9 +45,7 @@ def train(
         Log(workdir, start) as log,
         tqdm(total=last, initial=start, unit="step", desc="Training", disable=not is_chief()) as progress,
     ):
-        for step, batch in zip(
-            steps, devices.stream(lambda step: task.batch(step, rows), steps), strict=True
-        ):
+        for step, batch in zip(steps, devices.stream(lambda step: task.batch(step, rows), steps), strict=True):
             state, metrics = advance(state, batch, flags[signalled.is_set()])
             window.add(metrics)
             progress.update()
@@ -60,9 +58,7 @@ def train(
             if validate:
                 result = task.evaluate(state.variables, "validation", held_out=False)
                 figures["validation"] = result.value
-                checkpoints.offer_best(
-                    step, state.variables, -result.value if result.lower_is_better else result.value
-                )
+                checkpoints.offer_best(step, state.variables, -result.value if result.lower_is_better else result.value)
             log.write(step, figures)
             progress.set_postfix(loss=f"{figures.get('loss', np.nan):.3f}", refresh=False)
             if save or window.stop:

@@ -48,9 +48,7 @@ class MatchingTask(PairTask):
         entropies = {"permutation": False, "entropy_permutation": True, "hamming": False}
         self._entropy = choose("train.loss", config.train.loss, entropies)
         if config.train.steps and (config.train.loss == "hamming") != (config.model.solver == "discrete"):
-            raise InputError(
-                "train.loss=hamming and model.solver=discrete go together, and with nothing else."
-            )
+            raise InputError("train.loss=hamming and model.solver=discrete go together, and with nothing else.")
         self._match = devices.jit(self.match)
 
     def batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
@@ -65,12 +63,8 @@ class MatchingTask(PairTask):
         target = batch.partners[..., None] == jnp.arange(cols.shape[-1])
         metrics = {"accuracy": 100 * (solution.log_probs.argmax(-1) == batch.partners).mean(where=rows)}
         if self.config.train.loss == "hamming":
-            return Loss(
-                black_box_loss(affinities, *sides(batch.graphs), target), len(target), metrics, updated
-            )
-        value = permutation_loss(
-            solution.log_probs, target, rows, cols, self._entropy * entropy_schedule(step)
-        )
+            return Loss(black_box_loss(affinities, *sides(batch.graphs), target), len(target), metrics, updated)
+        value = permutation_loss(solution.log_probs, target, rows, cols, self._entropy * entropy_schedule(step))
         return Loss(value, rows.sum(), metrics, updated)
 
     def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result:
@@ -84,20 +78,14 @@ class MatchingTask(PairTask):
             "confidence_auroc": auroc(confidence[truth >= 0], (found == truth)[truth >= 0]),
         }
         protocol += "; shared points only; mean over classes"
-        return Result(
-            "accuracy", float(np.mean([*per_class.values()])), per_class, len(pairs), protocol, details
-        )
+        return Result("accuracy", float(np.mean([*per_class.values()])), per_class, len(pairs), protocol, details)
 
     def plots(self, variables: Variables, split: str) -> dict[str, Figure]:
         candidates = self.pairs(split, held_out=True)
         images, pairs = candidates.split, self.examples(candidates, 6)
-        points = (
-            images.shared_points(pairs, images.max_points).points * PICTURE_SIZE / images.preprocessing.size
-        )
+        points = images.shared_points(pairs, images.max_points).points * PICTURE_SIZE / images.preprocessing.size
         panels = []
-        for pair, (a, b), found, truth, _ in zip(
-            pairs, points, *self.predict(variables, images, pairs), strict=True
-        ):
+        for pair, (a, b), found, truth, _ in zip(pairs, points, *self.predict(variables, images, pairs), strict=True):
             right, drawn = found == truth, found >= 0
             title = f"{images.categories[images.category[pair[0]]]}: {right[drawn].sum()} of {(truth >= 0).sum()} right"
             pictures = (images.picture(index, PICTURE_SIZE) for index in pair)
@@ -106,17 +94,13 @@ class MatchingTask(PairTask):
 
     def predict(self, variables: Variables, split: Split, pairs: np.ndarray) -> Answers:
         shape = len(pairs), split.max_points
-        answers = Answers(
-            np.full(shape, -1, np.int16), np.full(shape, -1, np.int16), np.zeros(shape, np.float32)
-        )
+        answers = Answers(np.full(shape, -1, np.int16), np.full(shape, -1, np.int16), np.zeros(shape, np.float32))
         for group, rows, table in self.encoded(variables, split, pairs):
             # The solver's work grows with the square of the padding, so pairs are batched by size.
             lengths = np.minimum(-(-split.shared_counts(pairs[group]) // 8) * 8, split.max_points)
             for length in np.unique(lengths).tolist():
 
-                def make_batch(
-                    items: np.ndarray, length: int = length
-                ) -> tuple[np.ndarray, np.ndarray, Graph]:
+                def make_batch(items: np.ndarray, length: int = length) -> tuple[np.ndarray, np.ndarray, Graph]:
                     shared = split.shared_points(items[:, 0], length)
                     return (
                         items[:, 1],
@@ -128,22 +112,16 @@ class MatchingTask(PairTask):
                 (alike,) = np.nonzero(lengths == length)
                 for part in np.array_split(alike, -(-len(alike) * length**2 // _SCORES_AT_ONCE)):
                     chosen, match = group[part], functools.partial(self._match, variables, table)
-                    solution = self.devices.map(
-                        match, make_batch, np.stack([pairs[chosen], rows[part]], 1), size
-                    )
+                    solution = self.devices.map(match, make_batch, np.stack([pairs[chosen], rows[part]], 1), size)
                     shared = split.shared_points(pairs[chosen], length)
-                    answers.found[chosen, :length], answers.confidence[chosen, :length] = decide(
-                        solution, shared.mask
-                    )
+                    answers.found[chosen, :length], answers.confidence[chosen, :length] = decide(solution, shared.mask)
                     answers.truth[chosen, :length] = shared.partners
         return answers
 
     def encode(self, variables: Variables, batch: tuple[Array, Array]) -> PointFeatures:
         return self.model.apply(variables, *batch, method="encode")
 
-    def match(
-        self, variables: Variables, table: PointFeatures, batch: tuple[Array, Array, Graph]
-    ) -> Solution:
+    def match(self, variables: Variables, table: PointFeatures, batch: tuple[Array, Array, Graph]) -> Solution:
         rows, slots, graphs = batch
         features = PointFeatures(table.local[rows[..., None], slots], table.summary[rows])
         return self.model.apply(variables, features, graphs, method="match").solution

@@ -60,10 +60,7 @@ class PairTask:
         """The pairs to score, which do not depend on the run's seed, and the name of that protocol."""
         per_class = self.config.eval.pairs_per_class
         if self._sampled:
-            selection, name = (
-                pairs.sample(np.random.default_rng(0), per_class),
-                f"sampled, up to {per_class} a class",
-            )
+            selection, name = (pairs.sample(np.random.default_rng(0), per_class), f"sampled, up to {per_class} a class")
         else:
             selection, name = pairs.all(), "all pairs"
         if selection.left_out:
@@ -93,9 +90,7 @@ class PairTask:
         size = 4 if self.on_cpu else max(1, 64 // self.devices.count)
         one = jax.eval_shape(self.encode, variables, inputs(pairs[0, :1]))
         # The table's length is part of the compiled program, so it is the same for any pairs of the split.
-        capacity = min(
-            len(split), max(2, TABLE_BYTES // sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one)))
-        )
+        capacity = min(len(split), max(2, TABLE_BYTES // sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))))
         place = np.argsort(np.argsort(split.category, kind="stable"))  # classmates share blocks
         blocks = np.sort(place[pairs] // (capacity // 2 if capacity < len(split) else capacity))
         groups = blocks[:, 0] * len(split) + blocks[:, 1]
@@ -103,9 +98,7 @@ class PairTask:
         for chosen in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
             used, rows = np.unique(pairs[chosen], return_inverse=True)
             table = self.devices.map(functools.partial(self._encode, variables), inputs, used, size)
-            table = jax.tree.map(
-                lambda x: np.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)), table
-            )
+            table = jax.tree.map(lambda x: np.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)), table)
             yield chosen, rows, self.devices.place(table)
 
     def _open_split(self, data: Prepared, name: str) -> Pairs:

@@ -28,9 +28,7 @@ class Devices:
             axes = [axis for axis, size in enumerate(x.shape) if size % self.count == 0]
             if not (split and axes and math.prod(x.shape) >= _SMALLEST_SHARDED):
                 return self.replicated
-            return NamedSharding(
-                self.mesh, PartitionSpec(*[None] * max(axes, key=x.shape.__getitem__), "data")
-            )
+            return NamedSharding(self.mesh, PartitionSpec(*[None] * max(axes, key=x.shape.__getitem__), "data"))
 
         return jax.tree.map(sharding, tree)
 
@@ -61,11 +59,7 @@ class Devices:
         return jax.jit(function, out_shardings=self.replicated)
 
     def map(
-        self,
-        function: Callable[[Any], Any],
-        make_batch: Callable[[np.ndarray], Any],
-        items: np.ndarray,
-        size: int,
+        self, function: Callable[[Any], Any], make_batch: Callable[[np.ndarray], Any], items: np.ndarray, size: int
     ) -> Any:
         """Exactly one output for each item, on every host, computed in batches of `size` items a device.
 
@@ -74,9 +68,7 @@ class Devices:
         size *= self.count
         filled = items[np.minimum(np.arange(len(items) + -len(items) % size), len(items) - 1)]
         outputs: list[Any] = []
-        for batch in self.stream(
-            make_batch, filled.reshape(-1, size, *items.shape[1:])[:, self.own_rows(size)]
-        ):
+        for batch in self.stream(make_batch, filled.reshape(-1, size, *items.shape[1:])[:, self.own_rows(size)]):
             outputs.append(function(batch))
             if len(outputs) > 1:  # one behind, so that the devices never wait for the host
                 outputs[-2] = jax.device_get(outputs[-2])

@@ -31,9 +31,7 @@ def initial_state(model: ConfigDict, seed: int, pretrained: Variables) -> State:
     variables = flatten_dict(random_variables(model, jax.random.key(seed)))
     for path, value in flatten_dict(pretrained).items():
         if value.shape != variables[path].shape:
-            raise InputError(
-                f"The weights' {'/'.join(path)} has shape {value.shape}, not {variables[path].shape}."
-            )
+            raise InputError(f"The weights' {'/'.join(path)} has shape {value.shape}, not {variables[path].shape}.")
         variables[path] = value
     variables = unflatten_dict(variables)
     return State(jnp.zeros((), jnp.int32), variables, _ADAM.init(variables["params"]))
@@ -56,19 +54,14 @@ def make_train_step(
 
         def descend(path: Any, param: Array, direction: Array) -> Array:
             return (
-                param
-                - factor
-                * (train.backbone_rate if path[0].key.endswith("backbone") else train.rate)
-                * direction
+                param - factor * (train.backbone_rate if path[0].key.endswith("backbone") else train.rate) * direction
             )
 
         params = jax.tree.map_with_path(descend, state.variables["params"], directions)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss.value + norm + sum(x.sum() for x in jax.tree.leaves(loss.updated)))
         variables, adam = optax.tree.where(
-            finite,
-            ({**state.variables, **loss.updated, "params": params}, adam),
-            (state.variables, state.adam),
+            finite, ({**state.variables, **loss.updated, "params": params}, adam), (state.variables, state.adam)
         )
         state = jax.lax.with_sharding_constraint(State(state.step + 1, variables, adam), shardings)
         metrics = {"loss": loss.value, **loss.metrics, "gradient_norm": norm, "rate": factor * train.rate}
@@ -77,9 +70,7 @@ def make_train_step(
     return train_step
 
 
-def _accumulate(
-    task: Task, variables: Variables, batch: Any, step: Array, parts: int
-) -> tuple[Loss, Variables]:
+def _accumulate(task: Task, variables: Variables, batch: Any, step: Array, parts: int) -> tuple[Loss, Variables]:
     """The loss and gradient of the whole batch, computed in `parts`."""
 
     def differentiate(updated: Variables, batch: Any) -> tuple[Variables, Loss]:
@@ -94,9 +85,7 @@ def _accumulate(
 
     def add(carry: tuple[Variables, Variables], part: Any) -> tuple[tuple[Variables, Variables], Loss]:
         gradients, loss = differentiate(carry[1], part)
-        return (optax.tree.add_scale(carry[0], loss.count, gradients), loss.updated), loss._replace(
-            updated={}
-        )
+        return (optax.tree.add_scale(carry[0], loss.count, gradients), loss.updated), loss._replace(updated={})
 
     # Part k is rows k, k + parts, ..., so every row stays on its device.
     split = jax.tree.map(lambda x: x.reshape(len(x) // parts, parts, *x.shape[1:]).swapaxes(0, 1), batch)

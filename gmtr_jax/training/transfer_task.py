@@ -57,9 +57,7 @@ class TransferTask(PairTask):
         (pairs, length), drawn = self.training, self.draw(step)
         if pairs.split.listed_partners is None:  # either image may be the source
             drawn = np.random.default_rng([self.config.seed, step, 1]).permuted(drawn, axis=1)
-        return TransferBatch(
-            pairs.split.images(drawn[rows]), aligned_points(pairs.split, drawn[rows], length)
-        )
+        return TransferBatch(pairs.split.images(drawn[rows]), aligned_points(pairs.split, drawn[rows], length))
 
     def loss(self, variables: Variables, batch: TransferBatch, step: Array) -> Loss:
         (sources, targets, mask), half = batch.points, self.config.model.image_size / 2
@@ -69,11 +67,7 @@ class TransferTask(PairTask):
         return Loss(value, len(mask), {"pck_by_image": 100 * near.mean(where=mask)}, updated)
 
     def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result:
-        candidates, alpha, threshold = (
-            self.pairs(split, held_out),
-            self.config.eval.alpha,
-            self._threshold(held_out),
-        )
+        candidates, alpha, threshold = (self.pairs(split, held_out), self.config.eval.alpha, self._threshold(held_out))
         (pairs, left_out), protocol = self.select(candidates)
         images = candidates.split
         points = aligned_points(images, pairs, images.max_points)
@@ -99,18 +93,12 @@ class TransferTask(PairTask):
         }
         if (difficulty := candidates.difficulty(pairs)) is not None:
             details["by_difficulty"] = {
-                name: {
-                    str(level): 100 * float(by_pair[levels == level].mean()) for level in np.unique(levels)
-                }
+                name: {str(level): 100 * float(by_pair[levels == level].mean()) for level in np.unique(levels)}
                 for name, levels in zip(DIFFICULTIES, difficulty.T, strict=True)
             }
-        protocol += (
-            f"; threshold by {threshold} in the {images.preprocessing.size}-pixel frame; mean over pairs"
-        )
+        protocol += f"; threshold by {threshold} in the {images.preprocessing.size}-pixel frame; mean over pairs"
         if threshold == "extent":
-            protocol += (
-                f" (by the CHMNet authors' inflated extent: {pck('authors_extent', alpha)['per_pair']:.2f})"
-            )
+            protocol += f" (by the CHMNet authors' inflated extent: {pck('authors_extent', alpha)['per_pair']:.2f})"
         per_class = class_means(images, pairs, by_pair)
         return Result(f"PCK@{alpha}", 100 * float(by_pair.mean()), per_class, len(pairs), protocol, details)
 
@@ -126,14 +114,7 @@ class TransferTask(PairTask):
             title = f"{images.categories[images.category[pair[0]]]}: {right[i].sum()} of {valid.sum()} right"
             a, b = (images.picture(index, PICTURE_SIZE) for index in pair)
             panels.append(
-                Panel(
-                    a,
-                    b,
-                    zoom * points.sources[i][valid],
-                    zoom * found.points[i][valid],
-                    title,
-                    right[i][valid],
-                )
+                Panel(a, b, zoom * points.sources[i][valid], zoom * found.points[i][valid], title, right[i][valid])
             )
 
         grid = np.stack(np.meshgrid(*[np.linspace(0, model.image_size, 32, dtype=np.float32)] * 2), -1)
@@ -144,9 +125,7 @@ class TransferTask(PairTask):
             "flow.png": draw_flows(panels, zoom * flows.reshape(-1, *grid.shape)),
         }
         if model.get("voting") == "convolutional":
-            weights = {
-                rank: np.asarray(variables["params"]["voting"][f"layer{rank}d"]["weights"]) for rank in (6, 4)
-            }
+            weights = {rank: np.asarray(variables["params"]["voting"][f"layer{rank}d"]["weights"]) for rank in (6, 4)}
             kernels = (
                 expand_kernel(x[0, 0], kernel_classes(model.kernel, model.kernel_size, rank))
                 for rank, x in weights.items()
@@ -172,9 +151,7 @@ class TransferTask(PairTask):
         roles = [False] if self.config.model.get("share_backbone", True) else [False, True]
         return tuple(self.model.apply(variables, batch[0], role, method="encode") for role in roles)
 
-    def transfer(
-        self, variables: Variables, table: tuple[Array, ...], batch: tuple[Array, Array, Array]
-    ) -> Transfer:
+    def transfer(self, variables: Variables, table: tuple[Array, ...], batch: tuple[Array, Array, Array]) -> Transfer:
         rows, sources, mask = batch
         field = self.model.apply(variables, table[0][rows[:, 0]], table[-1][rows[:, 1]], method="field")
         return self.model.apply(variables, field, sources, mask, method="locate")
@@ -186,7 +163,5 @@ class TransferTask(PairTask):
     def _errors(
         self, split: Split, pairs: np.ndarray, points: Points, found: Transfer
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        lengths = reference_lengths(
-            points.targets, points.mask, split.box_sides[pairs[:, 1]], split.preprocessing.size
-        )
+        lengths = reference_lengths(points.targets, points.mask, split.box_sides[pairs[:, 1]], split.preprocessing.size)
         return np.linalg.norm(found.points - points.targets, axis=-1), lengths

@@ -35,9 +35,7 @@ def saved_config(workdir: epath.Path) -> dict[str, Any]:
         saved = json.loads(path.read_text())
         version = saved.pop("format_version")
     except (OSError, KeyError, ValueError) as error:
-        raise InputError(
-            f"{workdir} has checkpoints, but no readable config.json from gmtr-jax: {error}"
-        ) from error
+        raise InputError(f"{workdir} has checkpoints, but no readable config.json from gmtr-jax: {error}") from error
     if version > FORMAT_VERSION:
         raise InputError(f"{workdir} was written by a newer gmtr-jax. Please upgrade.")
     return saved
@@ -61,9 +59,7 @@ def check_config(workdir: epath.Path, config: ConfigDict, identity: str | None) 
     ]
     if differences:
         lines = "\n".join(differences)
-        raise InputError(
-            f"{workdir} holds a run with other settings or data:\n{lines}\nChoose another --workdir."
-        )
+        raise InputError(f"{workdir} holds a run with other settings or data:\n{lines}\nChoose another --workdir.")
 
 
 def save_config(workdir: epath.Path, config: ConfigDict, identity: str) -> None:
@@ -80,16 +76,10 @@ def exclusive(workdir: epath.Path) -> Iterator[None]:
     """Holds the workdir for the block. A run that dies, however it does, lets go."""
     workdir.mkdir(parents=True, exist_ok=True)
     try:
-        with (
-            lease(workdir / ".lease")
-            if "://" in str(workdir)
-            else filelock.FileLock(workdir / ".lock", timeout=0)
-        ):
+        with lease(workdir / ".lease") if "://" in str(workdir) else filelock.FileLock(workdir / ".lock", timeout=0):
             yield
     except filelock.Timeout:
-        raise InputError(
-            f"{workdir} is in use by another run. Stop it, or choose another --workdir."
-        ) from None
+        raise InputError(f"{workdir} is in use by another run. Stop it, or choose another --workdir.") from None
 
 
 @contextlib.contextmanager
