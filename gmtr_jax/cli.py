@@ -42,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument("image_b", nargs="+")
     _add_photo_flags(command)
 
-    command = add("qap", "solve a quadratic assignment problem", "qap.command:solve")
-    command.add_argument("file", type=Path, help="in QAPLIB's format: n, then two n x n matrices")
+    command = add("qap", "solve a quadratic assignment problem", "inference.qap:command")
+    command.add_argument("file", type=Path, help="QAPLIB's .dat, or a .npy affinity [n1, n2, n1, n2] to maximise")
     command.add_argument("--seconds", type=float, default=5.0, help="of search, compilation apart (default: 5)")
     command.add_argument("--seed", type=int, default=0)
     command.add_argument("--model", metavar="DIR", help="an export of the qaplib config, to propose the starts")

@@ -27,6 +27,8 @@ from gmtr_jax.matching.model import Matcher
 from gmtr_jax.matching.solver import DiscreteSolver, GNNSolver, NoSolver
 from gmtr_jax.matching.spline import SplineRefinement
 from gmtr_jax.matching.transformer import TransformerSolver
+from gmtr_jax.qap.network import QAPNetwork, association
+from gmtr_jax.qap.problems import KoopmansBeckmann
 
 Variables = dict[str, Any]
 
@@ -53,11 +55,14 @@ def build_model(model: ConfigDict, platform: str | None = None) -> nn.Module:
         "matcher": _matcher,
         "chm": _chm,
         "fixed_hough": lambda model, compute: FixedHough(make_network(model.backbone, compute), model.image_size),
+        "qap": lambda *_: QAPNetwork(),
     }
     return choose("model.name", model.name, builders)(model, _compute(model, platform))
 
 
 def random_variables(model: ConfigDict, key: Array) -> Variables:
+    if model.name == "qap":
+        return QAPNetwork().init(key, association(KoopmansBeckmann([[0]], [[0]]), 1))
     images = jnp.zeros((1, 2, model.image_size, model.image_size, 3), jnp.uint8)
     points, mask = np.zeros((1, 2, 1, 2), np.float32), np.ones((1, 2, 1), bool)
     inputs = (images, build_graph(points, mask)) if model.name == "matcher" else (images, points[:, 0], mask[:, 0])

@@ -133,3 +133,13 @@ def fixed_hough(data: str) -> ConfigDict:
     config = _transfer(data, "vit", "facebook/dinov2-small", {"name": "fixed_hough", "image_size": 448})
     config.train.steps = 0
     return config
+
+
+def qap() -> ConfigDict:
+    """The graph transformer on bare quadratic assignment problems."""
+    return _common(
+        data={"largest": 32},  # generated problems have from half this size to this size
+        model={"name": "qap"},
+        train={"steps": 500, "rate": 3e-3, "halve_after": (300, 400)},
+        eval={"largest": 100, "seconds": 1.0},  # QAPLIB instances up to this size, and the search on each
+    ).lock()

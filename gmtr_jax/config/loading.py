@@ -2,10 +2,9 @@
 
 import ast
 import difflib
-import importlib.resources
 import inspect
 import runpy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from gmtr_jax.errors import InputError
 _AT_LEAST = {
     "seed": 0,
     "data.min_points": 1,
+    "data.largest": 4,
     "model.image_size": 1,
     "train.steps": 0,
     "train.batch_size": 1,
@@ -28,6 +28,7 @@ _AT_LEAST = {
     "train.checkpoint_every": 1,
     "train.validate_every": 0,
     "eval.alpha": 0,
+    "eval.seconds": 0,
     "eval.pairs_per_class": 1,
 }
 
@@ -35,7 +36,7 @@ _AT_LEAST = {
 def load_config(source: str, overrides: Mapping[str, str] | None = None) -> tuple[str, ConfigDict]:
     """The name and the settings of `path.py[:argument]`, or of a shipped config by its name."""
     file, _, argument = source.partition(":") if not Path(source).is_file() else (source, "", "")
-    path = Path(file) if Path(file).is_file() else _shipped(file)
+    path = Path(file) if Path(file).is_file() else _shipped_path(file)
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
         raise InputError(f"{path} defines no get_config().")
@@ -62,12 +63,28 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
     return flatten_dict(config.to_dict(), sep=".")
 
 
-def _shipped(name: str) -> Path:
-    folder = Path(str(importlib.resources.files("gmtr_jax.configs")))
-    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
-    if name.removesuffix(".py") not in shipped:
-        raise InputError(f"{name} is neither a file nor one of the shipped configs: {', '.join(shipped)}.")
-    return shipped[name.removesuffix(".py")]
+def shipped(name: str) -> ConfigDict:
+    """A shipped config, for another to build on."""
+    return load_config(str(_shipped_path(name)))[1]
+
+
+def choices(argument: str, *options: Collection[str]) -> list[str]:
+    """The comma-separated words of a config's argument: one from each set of options, in any order."""
+    words = argument.lower().replace(" ", "").split(",")
+    found = [word for allowed in options for word in words if word in allowed]
+    if len(words) != len(options) or any(len({*words} & {*allowed}) != 1 for allowed in options):
+        expected = ",".join("{" + "|".join(allowed) + "}" for allowed in options)
+        raise InputError(f"Write this config's name, a colon and {expected}; got {argument!r}.")
+    return found
+
+
+def _shipped_path(name: str) -> Path:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # in a checkout
+    paths = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+    if name.removesuffix(".py") not in paths:
+        raise InputError(f"{name} is neither a file nor one of the shipped configs: {', '.join(paths)}.")
+    return paths[name.removesuffix(".py")]
 
 
 def _parse(key: str, text: str, kind: type) -> Any:

@@ -35,7 +35,9 @@ def match(
     array, a dictionary by name, or a CSV or JSON file. A box (left, top, right, bottom) limits the model's view
     to the object. Without a `model`, the training-free one is used.
     """
-    return _resolve(model, True).match(image_a, points_a, image_b, points_b, box_a, box_b)
+    return (_training_free(True) if model is None else as_model(model)).match(
+        image_a, points_a, image_b, points_b, box_a, box_b
+    )
 
 
 def transfer(
@@ -48,12 +50,12 @@ def transfer(
     box_b: Box = None,
 ) -> Answer:
     """Finds each point of `points_a` its place in `image_b`. The arguments are as in `match`."""
-    return _resolve(model, False).transfer(image_a, points_a, image_b, box_a, box_b)
+    return (_training_free(False) if model is None else as_model(model)).transfer(
+        image_a, points_a, image_b, box_a, box_b
+    )
 
 
-def _resolve(model: ModelLike, matching: bool) -> Model:
-    if model is None:
-        return _training_free(matching)
+def as_model(model: Model | str | os.PathLike[str]) -> Model:
     return model if isinstance(model, Model) else load(model)
 
 

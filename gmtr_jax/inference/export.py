@@ -22,7 +22,12 @@ from gmtr_jax.inference.stablehlo import serialise
 from gmtr_jax.models import RUNTIME_SETTINGS, Variables, preprocessing, random_variables
 
 FORMAT_VERSION = 1
-_DEFAULTS = {"matcher": config.matching, "chm": config.chm, "fixed_hough": config.fixed_hough}
+_DEFAULTS = {
+    "matcher": config.matching,
+    "chm": config.chm,
+    "fixed_hough": config.fixed_hough,
+    "qap": lambda _: config.qap(),
+}
 
 
 def model_section(settings: Mapping[str, Any]) -> ConfigDict:

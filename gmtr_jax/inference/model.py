@@ -48,7 +48,7 @@ class Model:
     def match(
         self, image_a: ImageLike, points_a: PointsLike, image_b: ImageLike, points_b: PointsLike, box_a: Box, box_b: Box
     ) -> Matches:
-        self._require("match", "matcher")
+        self.require("match points", "matcher")
         a, b = _points(points_a, "points_a", MAX_POINTS), _points(points_b, "points_b", MAX_POINTS)
         photos = self._photo(image_a, "image_a", box_a, a), self._photo(image_b, "image_b", box_b, b)
         count = len(a.xy)
@@ -67,7 +67,7 @@ class Model:
         return Matches(places, confidence.clip(0, 1), photos, a, indices, b.names)
 
     def transfer(self, image_a: ImageLike, points_a: PointsLike, image_b: ImageLike, box_a: Box, box_b: Box) -> Answer:
-        self._require("transfer", "chm", "fixed_hough")
+        self.require("transfer points", "chm", "fixed_hough")
         given = _points(points_a, "points_a", MAX_TRANSFER_POINTS)
         a, b = photos = self._photo(image_a, "image_a", box_a, given), self._photo(image_b, "image_b", box_b)
         if not (count := len(given.xy)):
@@ -79,9 +79,9 @@ class Model:
         places, confidence = jax.device_get(self._apply("locate", (), self.variables, field, points[None], mask[None]))
         return Answer(b.frame.to_image(places[0, :count]), confidence[0, :count].clip(0, 1), photos, given)
 
-    def _require(self, verb: str, *names: str) -> None:
+    def require(self, job: str, *names: str) -> None:
         if self.settings.name not in names:
-            raise InputError(f"A '{self.settings.name}' model cannot {verb} points; that takes {' or '.join(names)}.")
+            raise InputError(f"A '{self.settings.name}' model cannot {job}; that takes '{names[0]}'.")
 
     def _photo(self, image: ImageLike, argument: str, box: Box, points: Points | None = None) -> Photo:
         return read_photo(image, argument, preprocessing(self.settings), box, points)

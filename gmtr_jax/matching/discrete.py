@@ -15,7 +15,6 @@ from gmtr_jax.ops.tabu import tabu_search
 CHAINS = 16
 MARGIN = 1.0
 PERTURBATION = 10.0  # the authors' lambda of 80, over their batch of 8
-_FORBIDDEN = 1e4
 
 
 class _Cost(NamedTuple):
@@ -46,14 +45,12 @@ def solve_discrete(affinities: Affinities, graph_a: Graph, graph_b: Graph) -> In
     (order_a, edge_a), (order_b, edge_b), index = packed(graph_a), packed(graph_b), jnp.arange(n)
     real = both(index < graph_a.mask.sum(), index < graph_b.mask.sum())
     nodes = jnp.pad(affinities.nodes, [(0, n2), (0, n1)])[order_a][:, order_b]
-    spare = index >= count
-    linear = jnp.where(real, -nodes, 0) + _FORBIDDEN * ((spare[:, None] | spare) & (index[:, None] != index))
-    cost = _Cost(linear, jnp.pad(-affinities.edges, (0, 1)), edge_a, edge_b)
+    cost = _Cost(jnp.where(real, -nodes, 0), jnp.pad(-affinities.edges, (0, 1)), edge_a, edge_b)
 
     def chain(number: Array) -> tuple[Array, Array]:
         draws = jax.vmap(lambda i: jax.random.uniform(jax.random.fold_in(jax.random.key(number), i)))(index)
-        start = jnp.argsort(jnp.where(spare, 1, draws), stable=True)
-        return tabu_search(cost, start, 6 * count, count, real & ~spare)
+        start = jnp.argsort(jnp.where(index < count, draws, 1), stable=True)
+        return tabu_search(cost, start, count, 6 * count, count, real)
 
     found, costs = jax.vmap(chain)(jnp.arange(CHAINS))
     best = found[costs.argmin()]

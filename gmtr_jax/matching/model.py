@@ -35,7 +35,7 @@ class Matcher(nn.Module):
 
     def __call__(self, images: UInt8[Array, "batch 2 h w 3"], graphs: Graph, train: bool = False) -> Matching:
         batch, _, n = graphs.mask.shape
-        if train and self.backbone.BATCH_NORM:  # as published: first and second images have their own statistics
+        if train and self.backbone.BATCH_NORM:  # as published, first and second images have their own statistics
             halves = [self.encode(images[:, side], graphs.points[:, side], train) for side in (0, 1)]
             return self.match(jax.tree.map(lambda *x: jnp.stack(x, 1), *halves), graphs)
         flat = self.encode(images.reshape(2 * batch, *images.shape[2:]), graphs.points.reshape(2 * batch, n, 2))
@@ -47,13 +47,18 @@ class Matcher(nn.Module):
         """The part that does not depend on the pair, nor a point's feature on the other points."""
         return self.backbone(images, points, train)
 
-    def match(self, features: PointFeatures, graphs: Graph) -> Matching:
+    def refine(self, features: PointFeatures, graphs: Graph) -> PointFeatures:
+        """The part that depends on which of an image's points take part."""
+        if self.refinement is None or graphs.mask.shape[-1] == 0:
+            return features
+        return features._replace(local=self.refinement(features.local, graphs))
+
+    def match(self, features: PointFeatures, graphs: Graph, refined: bool = False) -> Matching:
         """The rest, from features and graphs with leading axes [batch, 2]."""
         if graphs.mask.shape[-1] == 0:
-            nothing = jnp.zeros((len(graphs.mask), *graphs.mask.shape[-1:] * 2))
+            nothing = jnp.zeros((len(graphs.mask), 0, 0))
             return Matching(Solution(nothing), Affinities(nothing, nothing))
-        if self.refinement is not None:
-            features = features._replace(local=self.refinement(features.local, graphs))
+        features = features if refined else self.refine(features, graphs)
         affinities = self.affinity(*sides(features), *sides(graphs))
         each_pair = nn.vmap(
             lambda solver, *pair: solver(*pair), variable_axes={"params": None}, split_rngs={"params": False}

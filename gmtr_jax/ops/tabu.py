@@ -31,14 +31,16 @@ class _Chain(NamedTuple):
 def tabu_search(
     problem: QuadraticCost,
     start: Int[Array, " n"],
+    size: Array | int,
     moves: Array | int,
     tenure: Array | int,
-    movable: Bool[Array, "n n"] | None = None,
+    real: Bool[Array, "n n"] | None = None,
 ) -> tuple[Int[Array, " n"], Float[Array, ""]]:
     """The best permutation met in `moves` swaps from `start`, and its cost. `vmap` it for many chains.
 
     Each move is the best swap of two places that has not been made for about `tenure` moves, or that sets a
-    record. `movable[i, a]` is False for assignments that are mere padding: a swap needs one that is not.
+    record. Places from `size` on are padding, and stay. `real[i, a]` is False where i or a is a dummy: a swap
+    that makes or breaks no real assignment is not a move.
     """
     n = len(start)
     index = jnp.arange(n)
@@ -51,10 +53,14 @@ def tabu_search(
         p, at = chain.p, chain.at
         here = jnp.diagonal(at)
         change = at + at.T - here[:, None] - here + chain.together
-        allowed = (rows < cols) & ((chain.tabu_until <= step) | (chain.cost + change < chain.best_cost - slack))
-        if movable is not None:
-            real = movable[:, p]
-            allowed &= real | real.T | jnp.diagonal(real)[:, None] | jnp.diagonal(real)
+        allowed = (
+            (rows < cols)
+            & (cols < size)
+            & ((chain.tabu_until <= step) | (chain.cost + change < chain.best_cost - slack))
+        )
+        if real is not None:
+            made = real[:, p]
+            allowed &= made | made.T | jnp.diagonal(made)[:, None] | jnp.diagonal(made)
         change = jnp.where(allowed, change, jnp.inf)
         r = change.min(1).argmin()  # in two stages, since a plain minimum vectorises and an argmin does not
         s = change[r].argmin()

@@ -20,6 +20,7 @@ from gmtr_jax.training.hosts import all_agree, is_chief, say
 from gmtr_jax.training.logs import report, results
 from gmtr_jax.training.loop import train
 from gmtr_jax.training.matching_task import MatchingTask
+from gmtr_jax.training.qap_task import QAPTask
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import State, initial_state
 from gmtr_jax.training.task import Task
@@ -30,6 +31,7 @@ TASKS: dict[str, Callable[[ConfigDict, Devices], Task]] = {
     "matcher": MatchingTask,
     "chm": TransferTask,
     "fixed_hough": TransferTask,
+    "qap": QAPTask,
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -39,11 +40,14 @@ def train(
     advance = jax.jit(advance, donate_argnums=0)
     flags = {stop: devices.assemble(np.full(jax.local_device_count(), stop)) for stop in (False, True)}
     steps, rows, window = range(start + 1, last + 1), devices.own_rows(settings.batch_size), _Window(start)
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every redraw
     with (
         _stop_signals() as signalled,
         Checkpoints(workdir, settings.keep_checkpoints) as checkpoints,
         Log(workdir, start) as log,
-        tqdm(total=last, initial=start, unit="step", desc="Training", disable=not is_chief()) as progress,
+        tqdm(
+            total=last, initial=start, unit="step", desc="Training", mininterval=pause, disable=not is_chief()
+        ) as progress,
     ):
         for step, batch in zip(steps, devices.stream(lambda step: task.batch(step, rows), steps), strict=True):
             state, metrics = advance(state, batch, flags[signalled.is_set()])

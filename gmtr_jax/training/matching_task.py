@@ -49,7 +49,10 @@ class MatchingTask(PairTask):
         self._entropy = choose("train.loss", config.train.loss, entropies)
         if config.train.steps and (config.train.loss == "hamming") != (config.model.solver == "discrete"):
             raise InputError("train.loss=hamming and model.solver=discrete go together, and with nothing else.")
-        self._match = devices.jit(self.match)
+        self._encode, self._match = (
+            devices.jit(self.encode, static_argnums=0),
+            devices.jit(self.match, static_argnums=0),
+        )
 
     def batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
         (pairs, length), drawn = self.training, self.draw(step)[rows]
@@ -95,7 +98,14 @@ class MatchingTask(PairTask):
     def predict(self, variables: Variables, split: Split, pairs: np.ndarray) -> Answers:
         shape = len(pairs), split.max_points
         answers = Answers(np.full(shape, -1, np.int16), np.full(shape, -1, np.int16), np.zeros(shape, np.float32))
-        for group, rows, table in self.encoded(variables, split, pairs):
+        # Where no pair drops a point, an image has one graph, and the costly spline layers too run once for it.
+        real = split.labels >= 0
+        whole = bool((split.shared_counts(pairs)[:, None] == real.sum(1)[pairs]).all())
+
+        def inputs(indices: np.ndarray) -> tuple[np.ndarray, Graph]:
+            return split.images(indices), build_graph(split.points[indices], real[indices])
+
+        for group, rows, table in self.encoded(functools.partial(self._encode, whole, variables), inputs, split, pairs):
             # The solver's work grows with the square of the padding, so pairs are batched by size.
             lengths = np.minimum(-(-split.shared_counts(pairs[group]) // 8) * 8, split.max_points)
             for length in np.unique(lengths).tolist():
@@ -111,17 +121,21 @@ class MatchingTask(PairTask):
                 size = int(np.clip((2**11 if self.on_cpu else 2**16) // length**2, 1, 128))
                 (alike,) = np.nonzero(lengths == length)
                 for part in np.array_split(alike, -(-len(alike) * length**2 // _SCORES_AT_ONCE)):
-                    chosen, match = group[part], functools.partial(self._match, variables, table)
+                    chosen, match = group[part], functools.partial(self._match, whole, variables, table)
                     solution = self.devices.map(match, make_batch, np.stack([pairs[chosen], rows[part]], 1), size)
                     shared = split.shared_points(pairs[chosen], length)
                     answers.found[chosen, :length], answers.confidence[chosen, :length] = decide(solution, shared.mask)
                     answers.truth[chosen, :length] = shared.partners
         return answers
 
-    def encode(self, variables: Variables, batch: tuple[Array, Array]) -> PointFeatures:
-        return self.model.apply(variables, *batch, method="encode")
+    def encode(self, refine: bool, variables: Variables, batch: tuple[Array, Graph]) -> PointFeatures:
+        images, graphs = batch
+        features = self.model.apply(variables, images, graphs.points, method="encode")
+        return self.model.apply(variables, features, graphs, method="refine") if refine else features
 
-    def match(self, variables: Variables, table: PointFeatures, batch: tuple[Array, Array, Graph]) -> Solution:
+    def match(
+        self, refined: bool, variables: Variables, table: PointFeatures, batch: tuple[Array, Array, Graph]
+    ) -> Solution:
         rows, slots, graphs = batch
         features = PointFeatures(table.local[rows[..., None], slots], table.summary[rows])
-        return self.model.apply(variables, features, graphs, method="match").solution
+        return self.model.apply(variables, features, graphs, refined, method="match").solution

@@ -1,7 +1,7 @@
 """What the tasks on pairs of images share: their data, their choice of pairs, and encoding each image once."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from gmtr_jax.data.builder import Prepared
 from gmtr_jax.data.pairs import Pairs, Selection
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import choose
-from gmtr_jax.models import Variables, build_model, preprocessing
+from gmtr_jax.models import build_model, preprocessing
 from gmtr_jax.training.sharding import Devices
 
 TABLE_BYTES = 2 * 2**30  # for encoded images; beyond it, some are encoded more than once
@@ -27,7 +27,6 @@ class PairTask:
         self._sampled = choose("eval.protocol", config.eval.protocol, {"all": False, "sampled": True})
         self._prepare = functools.cache(functools.partial(catalogue.prepare, config.data))
         self._open = functools.cache(self._open_split)
-        self._encode = devices.jit(self.encode)
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -72,32 +71,27 @@ class PairTask:
         drawn = pairs.sample(np.random.default_rng(0), -(-count // len(pairs.split.categories))).pairs
         return drawn[np.unique(np.linspace(0, len(drawn) - 1, count).astype(int))]
 
-    def encode(self, variables: Variables, batch: tuple[Any, Any]) -> Any:
-        """What the model makes of images and their points before it sees the pairs."""
-        raise NotImplementedError
-
     def encoded(
-        self, variables: Variables, split: Split, pairs: np.ndarray
+        self, encode: Callable[[Any], Any], inputs: Callable[[np.ndarray], Any], split: Split, pairs: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
         """Groups of pairs: their numbers, their images' rows in a table of encodings, and that table.
 
+        `encode` is compiled, and takes `inputs(image numbers)`.
         There is one group, and each image is encoded once, unless the table would outgrow `TABLE_BYTES`.
         """
-
-        def inputs(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return split.images(indices), split.points[indices]
-
         size = 4 if self.on_cpu else max(1, 64 // self.devices.count)
-        one = jax.eval_shape(self.encode, variables, inputs(pairs[0, :1]))
+        one = jax.eval_shape(encode, inputs(pairs[0, :1].repeat(size * self.devices.count)))
         # The table's length is part of the compiled program, so it is the same for any pairs of the split.
-        capacity = min(len(split), max(2, TABLE_BYTES // sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one))))
+        capacity = min(
+            len(split), max(2, TABLE_BYTES // sum(x.size // len(x) * x.dtype.itemsize for x in jax.tree.leaves(one)))
+        )
         place = np.argsort(np.argsort(split.category, kind="stable"))  # classmates share blocks
         blocks = np.sort(place[pairs] // (capacity // 2 if capacity < len(split) else capacity))
         groups = blocks[:, 0] * len(split) + blocks[:, 1]
         order = np.argsort(groups, kind="stable")
         for chosen in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
             used, rows = np.unique(pairs[chosen], return_inverse=True)
-            table = self.devices.map(functools.partial(self._encode, variables), inputs, used, size)
+            table = self.devices.map(encode, inputs, used, size)
             table = jax.tree.map(lambda x: np.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)), table)
             yield chosen, rows, self.devices.place(table)
 

@@ -54,9 +54,9 @@ class Devices:
         batches = grain.MapDataset.source(keys).map(lambda key: self.assemble(make_own_rows(key)))
         return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)))
 
-    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any], static_argnums: int | tuple[()] = ()) -> Callable[..., Any]:
         """Compiles a function whose outputs every host may read."""
-        return jax.jit(function, out_shardings=self.replicated)
+        return jax.jit(function, out_shardings=self.replicated, static_argnums=static_argnums)
 
     def map(
         self, function: Callable[[Any], Any], make_batch: Callable[[np.ndarray], Any], items: np.ndarray, size: int

@@ -46,7 +46,7 @@ def aligned_points(split: Split, pairs: np.ndarray, length: int) -> Points:
 class TransferTask(PairTask):
     def __init__(self, config: ConfigDict, devices: Devices) -> None:
         super().__init__(config, devices)
-        self._transfer = devices.jit(self.transfer)
+        self._encode, self._transfer = devices.jit(self.encode), devices.jit(self.transfer)
 
     def require(self, split: str, held_out: bool) -> None:
         threshold = self._threshold(held_out)
@@ -137,7 +137,7 @@ class TransferTask(PairTask):
         self, variables: Variables, split: Split, pairs: np.ndarray, sources: np.ndarray, mask: np.ndarray
     ) -> Transfer:
         found = Transfer(np.zeros(sources.shape, np.float32), np.zeros(mask.shape, np.float32))
-        for group, rows, table in self.encoded(variables, split, pairs):
+        for group, rows, table in self.encoded(functools.partial(self._encode, variables), split.images, split, pairs):
             found.points[group], found.confidence[group] = self.devices.map(
                 functools.partial(self._transfer, variables, table),
                 lambda i, group=group, rows=rows: (rows[i], sources[group[i]], mask[group[i]]),
@@ -146,10 +146,10 @@ class TransferTask(PairTask):
             )
         return found
 
-    def encode(self, variables: Variables, batch: tuple[Array, Array]) -> tuple[Array, ...]:
+    def encode(self, variables: Variables, images: Array) -> tuple[Array, ...]:
         """As a source and, where that differs, as a target."""
         roles = [False] if self.config.model.get("share_backbone", True) else [False, True]
-        return tuple(self.model.apply(variables, batch[0], role, method="encode") for role in roles)
+        return tuple(self.model.apply(variables, images, role, method="encode") for role in roles)
 
     def transfer(self, variables: Variables, table: tuple[Array, ...], batch: tuple[Array, Array, Array]) -> Transfer:
         rows, sources, mask = batch

@@ -1,0 +1,72 @@
+"""The QAP solver's two calls, and `gmtr qap`."""
+
+import argparse
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gmtr_jax.compilation import cache_folder, keep_compiled_programs
+from gmtr_jax.errors import InputError
+from gmtr_jax.qap.problems import KoopmansBeckmann, Lawler, Problem
+from gmtr_jax.qap.qaplib import read_qaplib
+from gmtr_jax.qap.search import Solved, search
+
+if TYPE_CHECKING:
+    from gmtr_jax.inference.api import ModelLike
+
+
+def solve_qap(a: ArrayLike, b: ArrayLike, seconds: float = 5.0, seed: int = 0, model: "ModelLike" = None) -> Solved:
+    """Searches for the permutation p with the least sum of `a[i, j] * b[p[i], p[j]]`.
+
+    The search lasts `seconds`, compilation apart. It starts from random permutations, or from those that a `model`
+    (an export of the qaplib config) proposes.
+    """
+    return _solve(KoopmansBeckmann(a, b), seconds, seed, model)
+
+
+def solve_lawler(
+    affinity: ArrayLike,
+    shape: tuple[int, int] | None = None,
+    seconds: float = 5.0,
+    seed: int = 0,
+    model: "ModelLike" = None,
+    *,
+    maximise: bool = True,
+) -> Solved:
+    """Searches for the assignment p with the greatest sum of `affinity[i, p[i], j, p[j]]`, which is its `cost`.
+
+    With `shape` = (n1, n2), the affinity may be a square matrix whose row `i * n2 + a` is the match of i with a.
+    The shorter side is matched in full, and surplus rows get -1.
+    """
+    return _solve(Lawler(affinity, shape, maximise), seconds, seed, model)
+
+
+def _solve(problem: Problem, seconds: float, seed: int, model: "ModelLike") -> Solved:
+    if not 0 <= seconds < math.inf or seed < 0:
+        raise InputError(f"seconds must be finite, and it and the seed at least 0, not {seconds} and {seed}.")
+    starts = None
+    if model is not None:
+        from gmtr_jax.inference.api import as_model  # these load Flax, which the search does not need
+        from gmtr_jax.qap.network import network_starts
+
+        loaded = as_model(model)
+        loaded.require("solve a QAP", "qap")
+        starts = network_starts(problem, loaded.variables)
+    return search(problem, seconds, np.random.default_rng(seed), starts)
+
+
+def command(args: argparse.Namespace) -> None:
+    """Prints a solution in QAPLIB's format: the size and the cost, then the permutation, counted from 1."""
+    keep_compiled_programs(cache_folder())
+    if args.file.suffix.lower() == ".npy":
+        try:
+            affinity = np.load(args.file, mmap_mode="r", allow_pickle=False)
+        except (EOFError, ValueError):
+            raise InputError(f"{args.file} is not a NumPy file of plain numbers.") from None
+        found = solve_lawler(affinity, None, args.seconds, args.seed, args.model)
+    else:
+        found = solve_qap(*read_qaplib(args.file)[:2], args.seconds, args.seed, args.model)
+    print(len(found.permutation), found.cost)
+    print(*found.permutation + 1)

@@ -1,0 +1,1 @@
+"""Quadratic assignment without images: problems, a learned first guess, and the search."""

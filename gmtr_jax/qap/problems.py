@@ -1,0 +1,163 @@
+"""The two forms of a problem. Each has its exact cost on the host, and a rescaled float32 copy for the device."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from gmtr_jax.errors import InputError
+from gmtr_jax.ops.tabu import QuadraticCost
+
+MAX_SIZE = 1024
+MAX_MATCHES = 2**14  # n1 n2 of a general problem, whose matrix then takes 1 GiB
+NEIGHBOURS = 18  # the edges that a node of the association graph keeps
+
+
+class Problem(Protocol):
+    """Rows take columns, one to one. As a permutation of `size`, surplus ones take dummies."""
+
+    shape: tuple[int, int]
+    sign: int  # 1 if `cost` is minimised, -1 if maximised
+
+    def cost(self, permutation: Int[np.ndarray, " size"]) -> int | float: ...
+
+    def on_device(self, length: int) -> QuadraticCost:
+        """A cost to minimise that ranks permutations alike, padded to `length`."""
+
+    def association(self) -> tuple[Float[np.ndarray, "n1 n2"], np.ndarray, np.ndarray]:
+        """Each match's mean affinity, and its `NEIGHBOURS` strongest allies as (row, column) and affinity."""
+
+
+class FactoredCost(NamedTuple):
+    linear: Float[Array, "n n"]
+    a: Float[Array, "n n"]
+    b: Float[Array, "n n"]
+
+    def pair(self, i: Array, a: Array, j: Array, b: Array) -> Array:
+        return self.a[i, j] * self.b[a, b] + self.a[j, i] * self.b[b, a]
+
+
+class GeneralCost(NamedTuple):
+    linear: Float[Array, "n n"]
+    pairs: Float[Array, "n1 n2 n1 n2"]
+
+    def pair(self, i: Array, a: Array, j: Array, b: Array) -> Array:
+        return self.pairs.at[j, b, i, a].get(mode="fill", fill_value=0)
+
+
+class KoopmansBeckmann:
+    """Minimise the sum of `a[i, j] * b[p[i], p[j]]`."""
+
+    sign = 1
+
+    def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
+        self.a, self.b = _numbers(a, "a"), _numbers(b, "b")
+        if self.a.ndim != 2 or {*self.a.shape} != {len(self.a)} or self.a.shape != self.b.shape:
+            raise InputError(f"a and b must be square and of one size, not {self.a.shape} and {self.b.shape}.")
+        if len(self.a) > MAX_SIZE:
+            raise InputError(f"The problem has size {len(self.a)}; the limit is {MAX_SIZE}.")
+        self.shape = len(self.a), len(self.a)
+        self._exact = _exact_type(self.a.size, self.a, self.b)
+
+    def cost(self, permutation: np.ndarray) -> int | float:
+        return _plain((self.a.astype(self._exact) * self.b[np.ix_(permutation, permutation)].astype(self._exact)).sum())
+
+    def on_device(self, length: int) -> FactoredCost:
+        (a, own_a), (b, own_b) = _standardised(self.a), _standardised(self.b)
+        return FactoredCost(*(_padded(x, (length, length)) for x in (np.outer(own_a, own_b), a, b)))
+
+    def association(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The strongest allies pair the heaviest flows with the shortest distances, or the other way round."""
+        n, count = len(self.a), round((NEIGHBOURS / 2) ** 0.5)
+        linear, a, b = map(np.asarray, self.on_device(n))
+        nodes = -linear - (np.outer(a.sum(1), b.sum(1)) + np.outer(a.sum(0), b.sum(0))) / n
+        a, b = a + a.T, b + b.T
+        ranks = np.stack([np.arange(count), -1 - np.arange(count)]) % n
+        j, k = np.argsort(a)[:, None, ranks, None], np.argsort(-b)[None, :, ranks[:, None]]
+        index = np.arange(n).reshape(n, 1, 1, 1)
+        weights = -a[index[..., None], j] * b[index, k]
+        return nodes, np.stack(np.broadcast_arrays(j, k), -1).reshape(n, n, -1, 2), weights.reshape(n, n, -1)
+
+
+class Lawler:
+    """Maximise, or minimise, the sum of `matrix[i, p[i], j, p[j]]` over all matched i and j."""
+
+    def __init__(self, matrix: ArrayLike, shape: tuple[int, int] | None, maximise: bool) -> None:
+        if np.size(matrix) > MAX_MATCHES**2:
+            raise InputError(f"The matrix has {np.size(matrix):,} entries; the limit is {MAX_MATCHES:,} squared.")
+        matrix = _numbers(matrix, "the matrix")
+        if shape is not None and matrix.shape == (shape[0] * shape[1],) * 2:
+            matrix = matrix.reshape(*shape, *shape)
+        if matrix.ndim != 4 or not matrix.shape[:2] == matrix.shape[2:] == tuple(shape or matrix.shape[:2]):
+            raise InputError(
+                f"The matrix has shape {matrix.shape}. It must be [n1, n2, n1, n2], or [n1 n2, n1 n2] with the "
+                "shape (n1, n2) given."
+            )
+        if max(matrix.shape) > MAX_SIZE:
+            raise InputError(f"The problem has size {max(matrix.shape)}; the limit is {MAX_SIZE}.")
+        self.matrix, self.shape, self.sign = matrix, (matrix.shape[0], matrix.shape[1]), -1 if maximise else 1
+        self._exact = _exact_type(min(self.shape) ** 2, matrix)
+
+    def cost(self, permutation: np.ndarray) -> int | float:
+        (i,) = np.nonzero(permutation[: self.shape[0]] < self.shape[1])
+        return _plain(self.matrix[i, permutation[i]][:, i, permutation[i]].astype(self._exact).sum())
+
+    def on_device(self, length: int) -> GeneralCost:
+        n1, n2 = self.shape
+        pairs = np.zeros([n + -n % 4 for n in self.matrix.shape], np.float32)
+        # Every answer has the same number of terms, so a shift changes nothing but the rounding.
+        middle = self.matrix.mean(dtype=float)
+        scale = self.sign / (max(float(self.matrix.max()) - middle, middle - float(self.matrix.min())) or 1)
+        for i in range(n1):  # in slices, to spare memory
+            pairs[i, :n2, :n1, :n2] = scale * (
+                self.matrix[i] - middle + self.matrix[:, :, i].transpose(2, 0, 1) - middle
+            )
+        linear = _padded(np.einsum("iaia->ia", pairs)[:n1, :n2] / 2, (length, length))
+        np.einsum("iaib->iab", pairs)[:] = np.einsum("iaja->iaj", pairs)[:] = 0
+        return GeneralCost(linear, pairs)  # type: ignore[arg-type]
+
+    def association(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        n1, n2 = self.shape
+        linear, pairs = map(np.asarray, self.on_device(max(n1, n2)))
+        affinity = -pairs[:n1, :n2, :n1, :n2].reshape(n1, n2, -1)
+        ranks = np.arange(NEIGHBOURS) % (n1 * n2)
+        allies = np.stack([np.argsort(-row)[:, ranks] for row in affinity])
+        nodes = affinity.sum(-1) / max(n1, n2) - linear[:n1, :n2]
+        return nodes, np.stack(np.divmod(allies, n2), -1), np.take_along_axis(affinity, allies, -1)
+
+
+def _numbers(values: ArrayLike, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} is not a matrix: {error}") from None
+    if array.dtype.kind not in "buif" or not np.isfinite(array).all():
+        raise InputError(f"{name} must hold finite real numbers of at most 64 bits.")
+    return array
+
+
+def _exact_type(terms: int, *factors: np.ndarray) -> type:
+    """For integers, int64 where no sum can overflow it, or else Python's own."""
+    if any(x.dtype.kind == "f" for x in factors):
+        return float
+    largest = np.prod([max(float(x.max(initial=0)), -float(x.min(initial=0))) for x in factors])
+    return np.int64 if largest * terms < 2.0**62 else object
+
+
+def _plain(number: np.generic | int) -> int | float:
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def _standardised(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The entries off and on the diagonal, each less their mean, and scaled alike."""
+    matrix = matrix / (np.abs(matrix.astype(float)).max() or 1)
+    own, others = matrix.diagonal() - matrix.diagonal().mean(), ~np.eye(len(matrix), dtype=bool)
+    pairs = (matrix - matrix[others].sum() / max(others.sum(), 1)) * others
+    scale = np.sqrt(np.mean(pairs**2) + np.mean(own**2) / len(own)) or 1
+    return pairs / scale, own / scale
+
+
+def _padded(x: np.ndarray, shape: tuple[int, ...]) -> Array:
+    return np.pad(x.astype(np.float32), [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])  # type: ignore[return-value]
