@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -10,7 +11,10 @@ os.environ["GMTR_CACHE_DIR"] = _cache.name
 
 import pytest  # noqa: E402
 
+from gmtr_jax import InputError, cli  # noqa: E402
+from gmtr_jax.backbones.pretrained import Pretrained  # noqa: E402
 from gmtr_jax.compilation import keep_compiled_programs  # noqa: E402
+from tests.tiny import tiny_flags  # noqa: E402
 
 keep_compiled_programs(_cache.name)
 
@@ -26,3 +30,32 @@ def real_data():
         return path
 
     return find
+
+
+@pytest.fixture
+def downloaded():
+    """Passes a Hugging Face name through, or skips the test if its weights cannot be had."""
+
+    def check(name):
+        try:
+            Pretrained(name)
+        except InputError as error:
+            if "Could not get" not in str(error):
+                raise
+            pytest.skip(f"needs {name} from Hugging Face")
+        return name
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The workdir of a tiny run of the named config. Tests must not change it."""
+
+    @functools.cache
+    def train(name):
+        workdir = tmp_path_factory.mktemp(name)
+        assert cli.main(["train", f"--workdir={workdir}", *tiny_flags(name)]) == 0
+        return workdir
+
+    return train

@@ -14,7 +14,6 @@ from jaxtyping import Float, UInt8
 from gmtr_jax.backbones.base import IMAGENET_MEAN, IMAGENET_STD, RGB, Compute, FeatureMaps, PointFeatures, normalise
 from gmtr_jax.backbones.layers import Layers
 from gmtr_jax.backbones.pretrained import Pretrained
-from gmtr_jax.errors import InputError
 from gmtr_jax.ops import bilinear_sample, unit
 
 
@@ -58,12 +57,11 @@ class Network(nn.Module):
         for path, wanted in flatten_dict(jax.eval_shape(self.init, jax.random.key(0), image)).items():
             _, *modules, leaf = path
             name = ".".join([*modules, leaves.get(leaf, leaf)])
-            tensor = weights.take(name)
             if leaf == "kernel":  # [out, in, ...] there, [..., in, out] here
-                tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
-            if tensor.shape != wanted.shape:
-                raise InputError(f"{weights.source}: {name} has shape {tensor.shape}, where {wanted.shape} fits.")
-            variables[path] = tensor
+                tensor = weights.take(name, wanted.shape[:-3:-1] + wanted.shape[:-2])
+                variables[path] = np.moveaxis(tensor, (0, 1), (-1, -2))
+            else:
+                variables[path] = weights.take(name, wanted.shape)
         weights.finish(unused=rf"{self.UNUSED}|.*\.num_batches_tracked")
         return unflatten_dict(variables)
 

@@ -58,8 +58,9 @@ class Pretrained:
             raise InputError(f"{self.source} lacks the tensor {name}. Are these weights for this backbone?")
         return self._tensors[name].shape
 
-    def take(self, name: str) -> np.ndarray:
-        self.shape(name)
+    def take(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        if (found := self.shape(name)) != shape and shape is not None:
+            raise InputError(f"{self.source}: {name} has shape {found}, where {shape} fits.")
         return np.asarray(self._tensors.pop(name), np.float32)
 
     def finish(self, unused: str) -> None:

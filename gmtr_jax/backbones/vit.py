@@ -68,32 +68,35 @@ class ViT(Network):
 
 
 def _parameters(weights: Pretrained, spec: ViTSpec, image_size: int) -> dict[str, Any]:
-    def dense(name: str) -> dict[str, np.ndarray]:
-        return {"kernel": weights.take(f"{name}.weight").T, "bias": weights.take(f"{name}.bias")}
+    width = spec.width
+
+    def dense(name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
+        kernel = weights.take(f"{name}.weight", (outputs, inputs))
+        return {"kernel": kernel.T, "bias": weights.take(f"{name}.bias", (outputs,))}
 
     def norm(name: str) -> dict[str, np.ndarray]:
-        return {"scale": weights.take(f"{name}.weight"), "bias": weights.take(f"{name}.bias")}
+        return {"scale": weights.take(f"{name}.weight", (width,)), "bias": weights.take(f"{name}.bias", (width,))}
 
     def block(name: str) -> dict[str, Any]:
         fused = f"{name}.attn.qkv.weight" in weights
-        parts = [dense(f"{name}.attn.{part}") for part in (["qkv"] if fused else "qkv")]
+        parts = [dense(f"{name}.attn.{part}", width, len(part) * width) for part in (["qkv"] if fused else "qkv")]
         return {
             "norm1": norm(f"{name}.norm1"),
             "qkv": {key: np.concatenate([part[key] for part in parts], -1) for key in parts[0]},
-            "out": dense(f"{name}.attn.proj"),
+            "out": dense(f"{name}.attn.proj", width, width),
             "norm2": norm(f"{name}.norm2"),
-            "mlp1": dense(f"{name}.mlp.fc1"),
-            "mlp2": dense(f"{name}.mlp.fc2"),
-            **{f"scale{i}": weights.take(f"{name}.ls{i}.gamma") for i in (1, 2) if spec.layer_scale},
+            "mlp1": dense(f"{name}.mlp.fc1", width, 4 * width),
+            "mlp2": dense(f"{name}.mlp.fc2", 4 * width, width),
+            **{f"scale{i}": weights.take(f"{name}.ls{i}.gamma", (width,)) for i in (1, 2) if spec.layer_scale},
         }
 
-    patch = weights.take("patch_embed.proj.weight").transpose(2, 3, 1, 0)
+    patch = weights.take("patch_embed.proj.weight", (width, 3, spec.patch_size, spec.patch_size)).transpose(2, 3, 1, 0)
     position = weights.take("pos_embed")[0]
     if math.isqrt(len(position) - 1) ** 2 != len(position) - 1:
         raise InputError(f"{weights.source}: {len(position)} positions are not a class token and a square.")
     params = {
-        "patch": {"kernel": patch, "bias": weights.take("patch_embed.proj.bias")},
-        "class_token": weights.take("cls_token").reshape(-1),
+        "patch": {"kernel": patch, "bias": weights.take("patch_embed.proj.bias", (width,))},
+        "class_token": weights.take("cls_token", (1, 1, width)).reshape(-1),
         "position": resize_positions(position, math.ceil(image_size / spec.patch_size)),
         "final_norm": norm("norm"),
         **{f"block{i + 1}": block(f"blocks.{i}") for i in range(spec.depth)},

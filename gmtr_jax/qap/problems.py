@@ -77,7 +77,7 @@ class KoopmansBeckmann:
         ranks = np.stack([np.arange(count), -1 - np.arange(count)]) % n
         j, k = np.argsort(a)[:, None, ranks, None], np.argsort(-b)[None, :, ranks[:, None]]
         index = np.arange(n).reshape(n, 1, 1, 1)
-        weights = -a[index[..., None], j] * b[index, k]
+        weights = -a[index[..., None], j] * b[index, k] / 2  # exact if either matrix is symmetric
         return nodes, np.stack(np.broadcast_arrays(j, k), -1).reshape(n, n, -1, 2), weights.reshape(n, n, -1)
 
 

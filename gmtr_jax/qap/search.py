@@ -2,9 +2,9 @@
 
 import functools
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter as clock
 from typing import NamedTuple
 
 import jax
@@ -69,10 +69,10 @@ def search(problem: Problem, seconds: float, rng: np.random.Generator, starts: S
         return found[:, :size], costs
 
     improve(np.tile(np.arange(size), (chains, 1)), np.zeros(chains, int), 0)  # compiles
-    deadline, population = time.perf_counter() + seconds, _Population(max(POPULATION, threads * chains // 8), rng)
+    deadline, population = clock() + seconds, _Population(max(POPULATION, threads * chains // 8), rng)
     champions, moves = [draw(rng)], min(size, 32)  # a short first round shows the speed
     with ThreadPoolExecutor(threads) as pool:
-        while (began := time.perf_counter()) < deadline and moves > 0:
+        while (began := clock()) < deadline and moves > 0:
             begin = np.array([population.child(draw) for _ in range(threads * chains)]).reshape(threads, chains, size)
             tenures = (size * rng.uniform(0.1, 1, (threads, chains))).astype(int)
             results = list(pool.map(improve, begin, tenures, [moves] * threads))
@@ -80,7 +80,7 @@ def search(problem: Problem, seconds: float, rng: np.random.Generator, starts: S
             for index in np.argsort(costs)[: population.capacity]:
                 if population.offer(found[index], float(costs[index])):
                     champions.append(found[index])
-            now = time.perf_counter()
+            now = clock()
             moves = min(MOVES * max(size, 32), int(moves * (deadline - now) / (now - began)))
     return solved(problem, champions[-8:] + population.members)  # float32 may have misjudged close rivals
 

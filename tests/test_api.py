@@ -1,0 +1,136 @@
+"""`match` and `transfer`, from Python and from the command line."""
+
+import csv
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import gmtr_jax
+from gmtr_jax import InputError, cli
+from gmtr_jax.data.creatures import draw_creature
+
+IMAGE, POINTS, NAMES = draw_creature("puppet", np.random.default_rng(0))
+
+
+@pytest.fixture
+def default(downloaded):
+    downloaded("facebook/dinov2-small")
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    IMAGE.save("a.png")
+    IMAGE.resize((384, 288)).save("b.jpg", quality=95)
+    names = ["=1+1", r"$\frac$", *NAMES[2:]]
+    (tmp_path / "a.csv").write_text("".join(f"{name},{x},{y}\n" for name, (x, y) in zip(names, POINTS, strict=True)))
+    (tmp_path / "b.json").write_text(
+        json.dumps(dict(zip(NAMES[:0:-1], (POINTS[:0:-1] * [2, 1.5]).tolist(), strict=True)))
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize("turn", ["none", "mirror", "45 degrees"])
+def test_the_default_matches_a_changed_copy(default, turn):
+    order, c = np.random.default_rng(1).permutation(len(POINTS)), np.sqrt(0.5)
+    image, points = {
+        "none": (IMAGE.resize((600, 200)), POINTS * [600 / 192, 200 / 192]),
+        "mirror": (np.asarray(IMAGE)[:, ::-1], POINTS * [-1, 1] + [192, 0]),
+        "45 degrees": (IMAGE.rotate(45, expand=True), (POINTS - 96) @ [[c, -c], [c, c]] + 136),
+    }[turn]
+    found = gmtr_jax.match(IMAGE, POINTS, image, points[order])
+    np.testing.assert_array_equal(order[found.indices], range(len(POINTS)))
+    np.testing.assert_array_equal(found.points, points)
+
+
+def test_the_default_transfers_to_a_shifted_copy_within_boxes(default):
+    canvas = Image.new("RGB", (900, 700), "grey")
+    canvas.paste(IMAGE.resize((384, 384)), (400, 100))
+    found = gmtr_jax.transfer(IMAGE, dict(zip(NAMES, POINTS, strict=True)), canvas, box_b=(360, 90, 800, 530))
+    assert np.linalg.norm(found.points - (2 * POINTS + [400, 100]), axis=1).max() < 15
+    noise = np.random.default_rng(2).integers(0, 256, (99, 99, 3), np.uint8)
+    assert (
+        found.names == tuple(NAMES)
+        and found.confidence.min() > gmtr_jax.transfer(IMAGE, POINTS, noise).confidence.max()
+    )
+
+
+def test_no_points_surplus_points_and_too_many(trained):
+    model = gmtr_jax.load(trained("quickstart"))
+    for n1, n2 in (0, 0), (0, 3), (3, 0), (1, 1), (7, 2), (2, 7):
+        found = gmtr_jax.match(IMAGE, POINTS[:n1], IMAGE, POINTS[:n2].tolist(), model)
+        matched = found.indices >= 0
+        assert found.indices.shape == (n1,) and len({*found.indices[matched]}) == matched.sum() == min(n1, n2)
+        assert not found.confidence[~matched].any() and np.isnan(found.points[~matched]).all()
+    assert gmtr_jax.transfer(IMAGE, [], IMAGE).points.shape == (0, 2)
+    with pytest.raises(InputError, match="points_b has 513 points; the limit is 512"):
+        gmtr_jax.match(IMAGE, POINTS, IMAGE, np.ones((513, 2)))
+
+
+@pytest.mark.parametrize("name", ["quickstart", "chm_quickstart"])
+def test_one_image_against_many_is_encoded_once_and_nothing_recompiles(trained, name):
+    model, compiled = gmtr_jax.load(trained(name)), []
+    for i in range(5):
+        other = IMAGE.resize((200 + 37 * i, 300 - 11 * i))
+        if name == "quickstart":
+            gmtr_jax.match(IMAGE, POINTS, other, POINTS[i:], model)
+        else:
+            gmtr_jax.transfer(IMAGE, POINTS[i:], other, model)
+        compiled.append(model._apply._cache_size())
+    assert model._encode.cache_info().misses <= 1 + 5 and model._encode.cache_info().hits >= 4
+    assert len({*compiled}) == 1
+
+
+def test_the_match_command(default, files, capsys):
+    command = ["match", "a.png", "a.csv", "b.jpg", "b.json"]
+    assert cli.main([*command, "--out", "out/m.json", "--plot", "m.png"]) == 0
+    rows = json.loads((files / "out/m.json").read_text())
+    assert [row["partner_name"] for row in rows] == [None, *NAMES[1:]]
+    assert (rows[0]["name"], rows[0]["partner"], rows[0]["x"]) == ("=1+1", -1, None)
+    with Image.open("m.png") as picture:
+        assert picture.width > picture.height
+    assert cli.main(command) == 0
+    assert [row["name"] for row in csv.DictReader(capsys.readouterr().out.splitlines())][:3] == [
+        "'=1+1",
+        r"$\frac$",
+        NAMES[2],
+    ]
+
+
+def test_the_transfer_command_keeps_its_answers_when_one_photo_is_bad(trained, files, capsys):
+    (files / "bad.jpg").write_text("?")
+    command = ["transfer", "a.png", "a.csv", "b.jpg", "bad.jpg", "a.png", f"--model={trained('chm_quickstart')}"]
+    assert cli.main([*command, "--out=t.CSV", "--plot=t.svg"]) == 1
+    assert "error: bad.jpg is not an image" in capsys.readouterr().err
+    images = [row["image"] for row in csv.DictReader((files / "t.CSV").read_text().splitlines())]
+    assert images == ["b.jpg"] * len(POINTS) + ["a.png"] * len(POINTS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("a.png a.csv b.jpg b.json --out a.csv", "would overwrite the input a.csv"),
+        ("a.png a.csv b.jpg b.json --plot a.png", "would overwrite the input a.png"),
+        ("a.png a.csv b.jpg b.json --out m.xlsx", "must end in .json or .csv"),
+        ("a.png a.csv c.jpg b.json", "There is no file c.jpg"),
+        ("a.png b.json b.jpg a.csv", "b.json, for a.png: point"),
+        ("a.csv a.png b.jpg b.json", "a.png is not UTF-8 text"),
+    ],
+)
+def test_the_command_names_what_is_wrong(files, capsys, arguments, message):
+    assert cli.main(["match", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_imports_stay_light():
+    code = """
+import sys, gmtr_jax.cli
+assert not {"jax", "numpy"} & {*sys.modules}
+gmtr_jax.match, gmtr_jax.solve_qap, gmtr_jax.ops.sinkhorn
+print({"grain", "matplotlib", "orbax", "tensorboardX", "tensorflow_datasets", "gmtr_jax.training"} & {*sys.modules})
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

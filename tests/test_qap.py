@@ -1,0 +1,133 @@
+"""The QAP solver against brute force, and QAPLIB's files."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from gmtr_jax import InputError, cli, read_qaplib, solve_lawler, solve_qap
+from gmtr_jax.ops.tabu import tabu_search
+from gmtr_jax.qap import search
+from gmtr_jax.qap.generated import random_problem
+from gmtr_jax.qap.network import QAPNetwork, association, relaxed_cost
+from gmtr_jax.qap.problems import KoopmansBeckmann, Lawler
+from gmtr_jax.qap.qaplib import benchmark_instances
+
+
+def cost(a, b, p):
+    return sum(int(a[i][j]) * int(b[p[i]][p[j]]) for i in range(len(p)) for j in range(len(p)))
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """A second is a fixed number of rounds, however busy the machine."""
+    ticks = itertools.count()
+    monkeypatch.setattr(search, "clock", lambda: next(ticks) / 100)
+
+
+@pytest.mark.parametrize("n", range(8))
+def test_two_matrices_with_diagonals_signs_and_no_symmetry(n):
+    a, b = np.random.default_rng(n).integers(-50, 100, (2, n, n))
+    found = solve_qap(a, b, seconds=0.3)
+    assert sorted(found.permutation) == list(range(n)) and type(found.cost) is int
+    assert found.cost == cost(a, b, found.permutation) == min(cost(a, b, p) for p in itertools.permutations(range(n)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"), [(np.int64, 2**40, 2**40 + 9), (np.uint8, 0, 255), (np.int32, 0, 2**20)]
+)
+def test_integer_costs_are_exact_beyond_their_type(dtype, low, high):
+    a, b = np.random.default_rng(0).integers(low, high, (2, 5, 5), dtype)
+    assert solve_qap(a, b, seconds=0.3).cost == min(cost(a, b, p) for p in itertools.permutations(range(5)))
+
+
+@pytest.mark.parametrize("maximise", [True, False])
+@pytest.mark.parametrize("shape", [(5, 5), (3, 6), (6, 3), (1, 4)])
+def test_a_general_matrix(shape, maximise):
+    matrix, (n1, n2) = np.random.default_rng(1).integers(-99, 20, shape * 2), shape
+
+    def total(p):
+        matched = [(i, a) for i, a in enumerate(p[:n1]) if 0 <= a < n2]
+        return sum(matrix[first + second] for first in matched for second in matched)
+
+    found = solve_lawler(matrix.reshape(n1 * n2, -1), shape, seconds=0.3, maximise=maximise)
+    assert len({*found.permutation.tolist()} - {-1}) == (found.permutation >= 0).sum() == min(shape)
+    assert (
+        found.cost
+        == total(found.permutation)
+        == (max if maximise else min)(map(total, itertools.permutations(range(max(shape)))))
+    )
+
+
+def test_the_device_cost_ranks_as_the_exact_one_and_the_search_keeps_its_books():
+    rng = np.random.default_rng(2)
+    problem, orders = KoopmansBeckmann(*rng.integers(0, 99, (2, 29, 29))), [rng.permutation(29) for _ in range(9)]
+    relaxed = [relaxed_cost(np.eye(29)[p], problem.on_device(29)) for p in orders]
+    assert np.corrcoef(relaxed, [*map(problem.cost, orders)])[0, 1] == pytest.approx(1, abs=1e-6)
+
+    found = np.array(jax.jit(tabu_search)(problem.on_device(32), np.arange(32), 29, 500, 10)[0])
+    assert found[29:].tolist() == [29, 30, 31]
+    swaps = ([found[{i: j, j: i}.get(k, k)] for k in range(29)] for i, j in itertools.combinations(range(29), 2))
+    assert min(problem.cost(np.array(p)) for p in swaps) >= problem.cost(found[:29])
+
+
+def test_a_planted_answer_is_found_and_similar_sizes_share_a_program():
+    for n in 17, 23:
+        rng = np.random.default_rng(n)
+        a, p = rng.integers(0, 9, (n, n)), rng.permutation(n)
+        before = search._improve._cache_size()
+        assert solve_qap(a[p][:, p], -a, seconds=1).permutation.tolist() == p.tolist()
+    assert search._improve._cache_size() == before
+
+
+def test_both_forms_keep_true_entries_of_the_matrix_as_edges_and_padding_changes_nothing():
+    two = random_problem(7, np.random.default_rng(3))
+    for problem in two, Lawler(np.random.default_rng(3).normal(size=(5, 7, 5, 7)), None, True):
+        (_, allies, weights), device = problem.association(), jax.device_put(problem.on_device(7))
+        i, a, _ = np.indices(weights.shape)
+        np.testing.assert_allclose(weights, -device.pair(i, a, *np.moveaxis(allies, -1, 0)), atol=1e-4)
+    small, variables = jax.jit(QAPNetwork().init_with_output)(jax.random.key(0), association(two, 7))
+    np.testing.assert_allclose(
+        np.exp(jax.jit(QAPNetwork().apply)(variables, association(two, 9)))[:7, :7], np.exp(small), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.ones((2, 3)), np.ones((2, 3))), "square"),
+        ((np.ones((2, 2)), np.ones((3, 3))), "one size"),
+        (([[np.nan]], [[1]]), "finite"),
+        ((np.ones((1025, 1025)),) * 2, "limit is 1024"),
+        (([[1]], [[1]], -1), "seconds"),
+    ],
+)
+def test_bad_problems_are_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        solve_qap(*arguments)
+
+
+def test_qaplibs_quirks_and_the_command(tmp_path, capsys):
+    a, b = np.random.default_rng(4).integers(0, 99, (2, 5, 5))
+    best = np.array(min(itertools.permutations(range(5)), key=lambda p: cost(a, b, p)))
+    (tmp_path / "x.sln").write_text("5 1\n" + ",".join(map(str, np.argsort(best) + 1)))  # inverted, and a wrong cost
+    for header in "5\n\n", " 5 123\r\n":
+        (tmp_path / "x.dat").write_text(header + "\n".join(map(str, np.ravel([a, b]))))
+        found = read_qaplib(tmp_path / "x.dat")
+        assert (found.a == a).all() and (found.b == b).all() and found.best_cost == cost(a, b, best)
+
+    np.save(tmp_path / "x.npy", -np.einsum("ij,ab->iajb", a, b))
+    for name, sign in ("x.dat", 1), ("x.npy", -1):
+        assert cli.main(["qap", str(tmp_path / name), "--seconds=0.3"]) == 0
+        assert [*map(int, capsys.readouterr().out.split())] == [5, sign * found.best_cost, *(best + 1)]
+    (tmp_path / "x.dat").write_text("5 1 2 3")
+    assert cli.main(["qap", str(tmp_path / "x.dat")]) == 1
+    assert "are 50 numbers, but 3 follow" in capsys.readouterr().err
+
+
+def test_real_qaplib(real_data):
+    folder = real_data("QAPLIB")
+    assert len(benchmark_instances(folder.parent, 100)) == 115
+    stated = {path.stem: int(path.read_text().replace(",", " ").split()[1]) for path in folder.glob("*.sln")}
+    assert {name: read_qaplib(folder / f"{name}.dat").best_cost for name in stated} == stated | {"kra32": 88700}

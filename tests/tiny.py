@@ -1,0 +1,32 @@
+"""Shipped configs, shrunk until a run takes seconds."""
+
+import json
+
+from gmtr_jax.config.loading import load_config
+
+_COMMON = {
+    "data.images": 128,
+    "train.steps": 4,
+    "train.batch_size": 4,
+    "train.log_every": 1,
+    "train.checkpoint_every": 2,
+}
+SETTINGS = {
+    "quickstart": _COMMON | {"model.image_size": 16, "model.backbone.width": 8, "model.backbone.depth": 1},
+    "chm_quickstart": _COMMON
+    | {"model.image_size": 32, "model.backbone.width": 4, "model.share_backbone": False, "model.kernel_size": 3},
+    "qaplib": {"data.largest": 8, "train.steps": 4, "train.batch_size": 4, "eval.seconds": 0.05},
+}
+
+
+def tiny(name="quickstart", changes=()):
+    return load_config(name, {key: str(value) for key, value in (SETTINGS[name] | dict(changes)).items()})[1]
+
+
+def tiny_flags(name="quickstart", changes=()):
+    return [f"--config={name}", *(f"--config.{key}={value}" for key, value in (SETTINGS[name] | dict(changes)).items())]
+
+
+def logged(workdir, key="loss"):
+    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return {row["step"]: row[key] for row in rows if key in row}
