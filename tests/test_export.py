@@ -34,7 +34,7 @@ np.savez(sys.argv[1], *program.call(weights, *inputs))
 @pytest.mark.parametrize("name", ["quickstart", "chm_quickstart"])
 def test_the_api_and_the_stablehlo_program_answer_as_the_evaluation_does(trained, name, tmp_path):
     model, config, devices = gmtr_jax.load(trained(name) / "export"), tiny(name), Devices()
-    config.model.update(model.settings)
+    config.model.update(model.settings.to_dict())
     task = TASKS[config.model.name](config, devices)
     split, pairs = task.pairs("test", True).split, task.pairs("test", True).all().pairs
     variables, examples = devices.place(jax.device_get(model.variables)), task.data(True).examples("test")

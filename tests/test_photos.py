@@ -66,12 +66,12 @@ def test_points_refer_to_the_picture_as_shown(name, tag, stored, tmp_path):
 
 
 def test_a_large_jpeg_is_shrunk_as_it_is_decoded_and_its_box_follows(tmp_path):
-    large = PICTURE.resize((2001, 1499))
+    large = PICTURE.resize((5001, 3499))
     large.save(tmp_path / "a.jpg", quality=98)
-    box = (900, 200, 1700, 1000)
+    box = (1900, 200, 3700, 2000)
     assert np.abs(read(tmp_path / "a.jpg", box).pixels - np.asarray(large.resize((16, 16), box=box), int)).max() <= 3
     with Image.open(tmp_path / "a.jpg") as image:
-        assert read(image).size == image.size == (2001, 1499)
+        assert read(image).size == image.size == (5001, 3499)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_the_step_is_adam_with_two_rates_and_microbatches_change_nothing():
         slopes = gradient(before, batch)
         expected, moments = jax.jit(optimiser.update)(slopes, moments)
         state, metrics = step(state, devices.assemble(batch))
-        assert metrics["gradient_norm"] == pytest.approx(optax.tree.norm(slopes), rel=1e-4)
+        assert float(metrics["gradient_norm"]) == pytest.approx(float(optax.tree.norm(slopes)), rel=1e-4)
         for old, new, update, slope in zip(
             *map(jax.tree.leaves, (before, state.variables["params"], expected, slopes)), strict=True
         ):

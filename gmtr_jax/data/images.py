@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from gmtr_jax.errors import InputError
 
 MAX_PIXELS = 150_000_000
+_HUGE = 16_000_000  # pixels; up to here, a file gives exactly what its decoded array would
 _OVERSAMPLING = 3  # a quick, rough shrinking to this many times the final size does not show
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not EPS, which Pillow hands to Ghostscript
 
@@ -92,9 +93,10 @@ class Frame:
 
 
 def decode(image: Image.Image, frame: Frame) -> tuple[Image.Image, Frame]:
-    """The image as shown, and the frame in it. A JPEG is shrunk as it is decoded, if it is needlessly large."""
+    """The image as shown, and the frame in it. A huge JPEG is shrunk as it is decoded."""
     size, (left, top, right, bottom) = shown_size(image), frame.box
-    if (shrink := min(right - left, bottom - top) / (_OVERSAMPLING * frame.size)) >= 2:
+    shrink = min(right - left, bottom - top) / (_OVERSAMPLING * frame.size)
+    if shrink >= 2 and math.prod(size) > _HUGE:
         image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
     image = as_shown(image)
     x, y = image.width / size[0], image.height / size[1]

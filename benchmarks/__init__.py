@@ -1,0 +1,1 @@
+"""Timings and accuracy studies. Each module runs with `python -m benchmarks.NAME`; see docs/speed.md."""

@@ -1,0 +1,8 @@
+"""All timings, beside their baselines: `python -m benchmarks`. Each part has a process of its own."""
+
+import subprocess
+import sys
+
+for part in "steps gmtr", "steps chm", "ops", "api":
+    module, *arguments = part.split()
+    subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *arguments], check=True)

@@ -1,0 +1,52 @@
+"""What the benchmarks share."""
+
+import importlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from types import ModuleType
+
+import jax
+import numpy as np
+
+
+def milliseconds(function: Callable[[], object], budget: float = 1.0) -> float:
+    """The median time of at least three calls, or as many as fit in `budget` seconds, after one to warm up."""
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < budget:
+        start = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - start)
+    return 1000 * float(np.median(times[1:]))
+
+
+def command(*arguments: object) -> tuple[float, float]:
+    """The seconds and the peak GiB of a `gmtr` command in a new process."""
+    start = time.perf_counter()
+    code = "import sys, gmtr_jax.cli; sys.exit(gmtr_jax.cli.main())"
+    process = subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, process.args)
+    return time.perf_counter() - start, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def peer(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        print(f"(Install {name} to compare with it.)")
+        return None
+
+
+def heading(title: str, *columns: str) -> None:
+    print(f"\n{title}, on {jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells: object) -> None:
+    shown = [(f"{x:.3g}" if abs(x) < 100 else f"{x:,.0f}") if isinstance(x, float) else str(x) for x in cells]
+    print("|", " | ".join(shown), "|", flush=True)
