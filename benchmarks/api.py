@@ -38,7 +38,7 @@ def main(folder: Path) -> None:
     heading("Whole commands, with the weights cached", "Command", "First run, s", "Second run, s", "GiB")
     np.savetxt(points := folder / "points.csv", np.random.default_rng(0).uniform(0, 768, (20, 2)), delimiter=",")
     a, b = itertools.islice(photos(folder, (1024, 768), 2), 2)
-    commands = {
+    commands: dict[str, list[object]] = {
         "--help": ["--help"],
         "match": ["match", a, points, b, points],
         "transfer": ["transfer", a, points, b],

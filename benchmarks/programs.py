@@ -62,11 +62,13 @@ def programs(config: ConfigDict, devices: Devices, platform: str) -> dict[str, t
             np.zeros((1, 2, 24), np.int32),
         )
     )
+    encode: Any
+    answer: Any
     if isinstance(task, MatchingTask):
         encode, answer = functools.partial(task.encode, False), functools.partial(task.match, False)
         images, pairs = (first.images, first.graphs), (rows, slots, batch.graphs)
     else:
-        encode, answer = functools.partial(task.encode), functools.partial(task.transfer)
+        encode, answer = task.encode, task.transfer
         images, pairs = first.images, (rows, batch.points.sources, batch.points.mask)
     table = placed(jax.eval_shape(encode, state.variables, images), devices.replicated)
     return {

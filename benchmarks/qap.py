@@ -77,10 +77,7 @@ def main(args: argparse.Namespace) -> None:
         f"{len(instances)} instances, {args.seconds:g} s each", "Method", "Mean gap, %", "At the best known", "Worst"
     )
     for name, method in methods.items():
-        gaps = {
-            key: 100 * (method(KoopmansBeckmann(x.a, x.b), args.seconds) / float(x.best_cost or 0) - 1)
-            for key, x in instances
-        }
+        gaps = {key: x.gap(method(KoopmansBeckmann(x.a, x.b), args.seconds)) for key, x in instances}
         worst = ", ".join(f"{key} {gaps[key]:.1f}" for key in sorted(gaps, key=gaps.__getitem__)[:-4:-1])
         row(name, float(np.mean([*gaps.values()])), sum(gap <= 0 for gap in gaps.values()), worst)
 

@@ -13,6 +13,6 @@ def cache_folder() -> str:
 
 def keep_compiled_programs(cache: str) -> None:
     """Turns on JAX's persistent cache under `cache`, unless the user has set one up."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(Path(cache).expanduser() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -49,8 +49,8 @@ def load_backbone(model: ConfigDict) -> Variables:
     return {collection: dict.fromkeys(names, tree) for collection, tree in variables.items()}
 
 
-def build_model(model: ConfigDict, platform: str | None = None) -> nn.Module:
-    """The model, with the arithmetic that suits this machine, or else any device of `platform`."""
+def build_model(model: ConfigDict, platform: str | None = None) -> Any:
+    """The Flax module, with the arithmetic that suits this machine, or else any device of `platform`."""
     builders: dict[str, Callable[[ConfigDict, Compute], nn.Module]] = {
         "matcher": _matcher,
         "chm": _chm,
@@ -62,7 +62,7 @@ def build_model(model: ConfigDict, platform: str | None = None) -> nn.Module:
 
 def random_variables(model: ConfigDict, key: Array) -> Variables:
     if model.name == "qap":
-        return QAPNetwork().init(key, association(KoopmansBeckmann([[0]], [[0]]), 1))
+        return build_model(model).init(key, association(KoopmansBeckmann([[0]], [[0]]), 1))
     images = jnp.zeros((1, 2, model.image_size, model.image_size, 3), jnp.uint8)
     points, mask = np.zeros((1, 2, 1, 2), np.float32), np.ones((1, 2, 1), bool)
     inputs = (images, build_graph(points, mask)) if model.name == "matcher" else (images, points[:, 0], mask[:, 0])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from scipy import ndimage
@@ -55,7 +56,7 @@ def draw_matches(panels: Sequence[Panel]) -> Figure:
 
 def _draw_lines(ax: Any, panel: Panel, a: np.ndarray, b: np.ndarray) -> None:
     for i, ends in enumerate(np.stack([a, b], 2)):
-        colour, style = matplotlib.colormaps["hsv"](i * 0.618 % 1), "-"
+        colour, style = to_hex(matplotlib.colormaps["hsv"](i * 0.618 % 1)), "-"
         if panel.correct is not None:
             colour, style = (_RIGHT, "-") if panel.correct[i] else (_WRONG, "--")
         alpha = 1 if panel.confidence is None else 0.25 + 0.75 * float(np.clip(panel.confidence[i], 0, 1))
@@ -86,7 +87,7 @@ def draw_flows(panels: Sequence[Panel], flows: Float[np.ndarray, "panels rows co
 def draw_kernels(six: Float[np.ndarray, "3 3 k k k k"], four: Float[np.ndarray, "k k k k"]) -> Figure:
     """Each kernel as tiles: one for each offset in the source, over the offsets in the target."""
     figure, size = Figure(figsize=(12, 6.2), layout="constrained"), len(four)
-    left, right = figure.subfigures(1, 2)
+    left, right = np.ravel(figure.subfigures(1, 2, squeeze=False))
     for cell, kernels, title in (
         (left, six, "6-D layer, by source and target scale"),
         (right, four[None, None], "4-D layer"),

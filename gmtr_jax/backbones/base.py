@@ -8,6 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, UInt8
 
+from gmtr_jax.arrays import AnyArray
+
 RGB = tuple[float, float, float]
 IMAGENET_MEAN: RGB = (0.485, 0.456, 0.406)
 IMAGENET_STD: RGB = (0.229, 0.224, 0.225)
@@ -33,8 +35,8 @@ class FeatureMaps(NamedTuple):
 class PointFeatures(NamedTuple):
     """What a matcher needs to know of an image."""
 
-    local: Float[Array, "*batch n channels"]
-    summary: Float[Array, "*batch width"]
+    local: Float[AnyArray, "*batch n channels"]
+    summary: Float[AnyArray, "*batch width"]
 
 
 def normalise(images: UInt8[Array, "*batch h w 3"], mean: RGB, std: RGB) -> Float[Array, "*batch h w 3"]:

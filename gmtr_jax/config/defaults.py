@@ -53,6 +53,7 @@ def _on_images(data: str, backbone: str, weights: str, **sections: dict[str, Any
             "annotations": "",  # "custom" data: a CSV or COCO file
             "image_folder": "",  # "custom" data: where the images are, if not beside that file
             "images": 2048,  # "generated" data: how many
+            "turn": 360,  # "generated" data: the range of the objects' rotation, in degrees
             "blank": False,  # grey images: the control that shows what geometry alone achieves
             "min_points": 1,  # pairs that share fewer points are left out, and counted
         },

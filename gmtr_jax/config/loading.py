@@ -17,6 +17,7 @@ _AT_LEAST = {
     "seed": 0,
     "data.min_points": 1,
     "data.largest": 4,
+    "data.turn": 0,
     "model.image_size": 1,
     "train.steps": 0,
     "train.batch_size": 1,

@@ -28,7 +28,7 @@ def prepare(data: ConfigDict, name: str) -> Prepared:
     root, cache = Path(data.root).expanduser(), Path(data.cache).expanduser() / "data"
     builders: dict[str, Callable[[], KeypointBuilder]] = {
         "custom": lambda: Custom(root, cache, data.annotations, data.image_folder),
-        "generated": lambda: Generated(root, cache, data.images),
+        "generated": lambda: Generated(root, cache, data.images, data.turn),
         "pf_pascal": lambda: PfPascal(root, cache),
         "pf_willow": lambda: PfWillow(root, cache),
         "spair": lambda: Spair(root, cache),

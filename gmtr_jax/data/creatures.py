@@ -43,10 +43,12 @@ SKELETONS = {
 }  # fmt: skip
 
 
-def draw_creature(category: str, rng: np.random.Generator) -> tuple[Image.Image, np.ndarray, list[str]]:
-    """A new instance in a new pose: its picture, and the positions and names of its parts."""
+def draw_creature(
+    category: str, rng: np.random.Generator, turn: int = 360
+) -> tuple[Image.Image, np.ndarray, list[str]]:
+    """A new instance, heading anywhere within `turn` degrees: its picture, and its parts' positions and names."""
     skeleton, side = SKELETONS[category], SIZE * _OVERSAMPLING
-    headings, points = [rng.uniform(0, 2 * np.pi)], [np.zeros(2)]
+    headings, points = [rng.uniform(0, np.radians(turn))], [np.zeros(2)]
     for part in skeleton[1:]:
         bend = rng.uniform(-1, 1) * (50 if part.parent else 14)
         headings.append(headings[part.parent] + np.radians(part.angle + bend))

@@ -13,15 +13,16 @@ from gmtr_jax.errors import InputError
 
 
 class Generated(KeypointBuilder):
-    """Four kinds of toy creature at any rotation. Validation and test are each a sixteenth of the images."""
+    """Four kinds of toy creature. Validation and test are each a sixteenth of the images."""
 
     THRESHOLD = "image"
 
-    def __init__(self, root: Path, cache: Path, images: int) -> None:
+    def __init__(self, root: Path, cache: Path, images: int, turn: int) -> None:
         if images < 32 * len(SKELETONS):
             raise InputError(f"data.images must be at least {32 * len(SKELETONS)}, not {images}.")
         self._counts = {"train": images - images // 16 * 2, "validation": images // 16, "test": images // 16}
-        super().__init__(root, cache, variant=str(images))
+        self._turn = turn
+        super().__init__(root, cache, variant=f"{images}-{turn}")
 
     def read(self, parts: Mapping[str, Path]) -> Mapping[str, Iterable[Record]]:
         return {split: self._records(split, seed) for seed, split in enumerate(self._counts)}
@@ -30,7 +31,7 @@ class Generated(KeypointBuilder):
         for index in range(self._counts[split]):
             rng = np.random.default_rng([seed, index])
             category = list(SKELETONS)[index % len(SKELETONS)]
-            image, points, names = draw_creature(category, rng)
+            image, points, names = draw_creature(category, rng, self._turn)
             # As in real data, not every part is annotated in every image.
             kept = np.sort(rng.permutation(len(names))[rng.integers(3) :])
             file = io.BytesIO()

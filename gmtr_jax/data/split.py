@@ -3,7 +3,7 @@
 import functools
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
@@ -30,7 +30,7 @@ class Split:
         """`blank` replaces every image by grey: the control that shows what geometry alone achieves."""
         self.name, self.preprocessing, self._blank = name, preprocessing, blank
         self._examples = data.examples(name)
-        examples = [{**self._examples[i], "image": None} for i in range(len(self._examples))]
+        examples: list[dict[str, Any]] = [{**self._examples[i], "image": None} for i in range(len(self._examples))]
 
         self.names = [example["name"].decode() for example in examples]
         categories, self.category = np.unique([x["category"].decode() for x in examples], return_inverse=True)

@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from gmtr_jax.arrays import AnyArray
+
 RADIUS = 0.1  # of the soft sampler
 
 
 class Transfer(NamedTuple):
-    points: Float[Array, "*batch n 2"]
-    confidence: Float[Array, "*batch n"]
+    points: Float[AnyArray, "*batch n 2"]
+    confidence: Float[AnyArray, "*batch n"]
 
 
 def cell_indices(cells: int) -> Float[np.ndarray, "cells 2"]:

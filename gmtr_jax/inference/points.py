@@ -102,7 +102,8 @@ def _read_json(path: Path) -> Points:
     if not isinstance(content, dict | list):
         raise InputError(f'{path} must hold a list of [x, y], a list of {{"name", "x", "y"}}, or {{name: [x, y]}}.')
 
-    xy, names = [], []
+    xy: list[Any] = []
+    names = []
     for name, point in content.items() if isinstance(content, dict) else (("", point) for point in content):
         if isinstance(point, dict):
             fields = {simplified(key): value for key, value in point.items()}

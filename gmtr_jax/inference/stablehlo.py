@@ -1,6 +1,6 @@
 """A model as a `jax.export` program, which runs on CPU, CUDA and TPU without this library."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +32,14 @@ def serialise(model: ConfigDict, tensors: Mapping[str, np.ndarray]) -> bytes:
         return tuple(module.apply(unflatten_dict(weights, sep="/"), *inputs))
 
     edges = EDGES_PER_POINT * POINTS
+    function: Callable[..., tuple[Array, ...]]
     function, inputs = transfer, [spec(jnp.float32, POINTS, 2), spec(bool, POINTS)]
     if model.name == "matcher":
         function, inputs = match, [spec(jnp.float32, 2, POINTS, 2), spec(bool, 2, POINTS)]
         inputs += [spec(jnp.int32, 2, edges, 2), spec(bool, 2, edges), spec(jnp.float32, 2)]
     weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in tensors.items()}
     images = spec(jnp.uint8, 2, model.image_size, model.image_size, 3)
-    limit = jax.config.jax_traceback_in_locations_limit
+    limit = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the file would list the exporter's paths
     try:
         return bytes(

@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.spatial import Delaunay, QhullError
 
+from gmtr_jax.arrays import AnyArray
+
 T = TypeVar("T")
 
 EDGES_PER_POINT = 6  # a planar graph has fewer than 3n links, each two directed edges
@@ -16,11 +18,11 @@ EDGES_PER_POINT = 6  # a planar graph has fewer than 3n links, each two directed
 class Graph(NamedTuple):
     """Padded points and their directed (sender, receiver) edges."""
 
-    points: Float[np.ndarray, "*batch n 2"]
-    mask: Bool[np.ndarray, "*batch n"]
-    edges: Int[np.ndarray, "*batch 6*n 2"]
-    edge_mask: Bool[np.ndarray, "*batch 6*n"]
-    aspect: Float[np.ndarray, "*batch"]  # width over height of the picture before it was made square
+    points: Float[AnyArray, "*batch n 2"]
+    mask: Bool[AnyArray, "*batch n"]
+    edges: Int[AnyArray, "*batch 6*n 2"]
+    edge_mask: Bool[AnyArray, "*batch 6*n"]
+    aspect: Float[AnyArray, "*batch"]  # width over height of the picture before it was made square
 
 
 def sides(pairs: T) -> tuple[T, T]:

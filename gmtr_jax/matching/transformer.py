@@ -55,7 +55,7 @@ class TransformerLayer(nn.Module):
         nodes = {"query": query, "key": key, "value": value, "shift": shift}
         hidden = attend(graph._replace(nodes=nodes)).nodes + dense("skip", WIDTH, state, bias=False)
         if self.normalise:
-            hidden = nn.relu(jax.nn.standardize(hidden, epsilon=1e-5, algorithm="stable"))
+            hidden = nn.relu(nn.LayerNorm(1e-5, use_bias=False, use_scale=False, use_fast_variance=False)(hidden))
         return hidden
 
 

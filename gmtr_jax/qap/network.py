@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from gmtr_jax.arrays import AnyArray
 from gmtr_jax.matching.transformer import TransformerSolver
 from gmtr_jax.ops import hungarian, log_sinkhorn
 from gmtr_jax.qap.problems import NEIGHBOURS, FactoredCost, Problem
@@ -21,11 +22,11 @@ MAX_NETWORK_SIZE = 128  # above it, the search runs alone
 class Association(NamedTuple):
     """A padded association graph, in which every node receives from the same number of senders."""
 
-    nodes: Float[np.ndarray, "n n"]
-    senders: Int[np.ndarray, "n n neighbours"]
-    weights: Float[np.ndarray, "n n neighbours"]
-    rows: Bool[np.ndarray, " n"]
-    cols: Bool[np.ndarray, " n"]
+    nodes: Float[AnyArray, "n n"]
+    senders: Int[AnyArray, "n n neighbours"]
+    weights: Float[AnyArray, "n n neighbours"]
+    rows: Bool[AnyArray, " n"]
+    cols: Bool[AnyArray, " n"]
 
 
 def association(problem: Problem, length: int) -> Association:

@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from gmtr_jax.arrays import AnyArray
 from gmtr_jax.errors import InputError
 from gmtr_jax.ops.tabu import QuadraticCost
 
@@ -31,17 +32,17 @@ class Problem(Protocol):
 
 
 class FactoredCost(NamedTuple):
-    linear: Float[Array, "n n"]
-    a: Float[Array, "n n"]
-    b: Float[Array, "n n"]
+    linear: Float[AnyArray, "n n"]
+    a: Float[AnyArray, "n n"]
+    b: Float[AnyArray, "n n"]
 
     def pair(self, i: Array, a: Array, j: Array, b: Array) -> Array:
         return self.a[i, j] * self.b[a, b] + self.a[j, i] * self.b[b, a]
 
 
 class GeneralCost(NamedTuple):
-    linear: Float[Array, "n n"]
-    pairs: Float[Array, "n1 n2 n1 n2"]
+    linear: Float[AnyArray, "n n"]
+    pairs: Float[AnyArray, "n1 n2 n1 n2"]
 
     def pair(self, i: Array, a: Array, j: Array, b: Array) -> Array:
         return self.pairs.at[j, b, i, a].get(mode="fill", fill_value=0)
@@ -116,7 +117,7 @@ class Lawler:
             )
         linear = _padded(np.einsum("iaia->ia", pairs)[:n1, :n2] / 2, (length, length))
         np.einsum("iaib->iab", pairs)[:] = np.einsum("iaja->iaj", pairs)[:] = 0
-        return GeneralCost(linear, pairs)  # type: ignore[arg-type]
+        return GeneralCost(linear, pairs)
 
     def association(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         n1, n2 = self.shape
@@ -159,5 +160,5 @@ def _standardised(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pairs / scale, own / scale
 
 
-def _padded(x: np.ndarray, shape: tuple[int, ...]) -> Array:
-    return np.pad(x.astype(np.float32), [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])  # type: ignore[return-value]
+def _padded(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.pad(x.astype(np.float32), [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])

@@ -17,6 +17,10 @@ class Instance(NamedTuple):
     best_cost: int | float | None = None  # the best known, from the .sln file beside it
     best_permutation: np.ndarray | None = None
 
+    def gap(self, cost: float) -> float:
+        """How far a cost lies above the best known, in percent; NaN where that is unknown or 0."""
+        return 100 * (cost - self.best_cost) / abs(self.best_cost) if self.best_cost else np.nan
+
 
 def read_qaplib(file: str | os.PathLike[str]) -> Instance:
     """A `.dat` file: n, perhaps the best cost, then two n x n matrices, in any layout of lines."""

@@ -8,6 +8,7 @@ from time import perf_counter as clock
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int
@@ -42,7 +43,7 @@ def padded_length(size: int) -> int:
 def _improve(
     square: bool, cost: QuadraticCost, shape: Array, starts: Array, tenures: Array, moves: Array
 ) -> tuple[Array, Array]:
-    index = np.arange(starts.shape[1])
+    index = jnp.arange(starts.shape[1])
     real = None if square else (index[:, None] < shape[0]) & (index < shape[1])
 
     def chain(arguments: tuple[Array, Array]) -> tuple[Array, Array]:

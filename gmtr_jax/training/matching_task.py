@@ -91,8 +91,8 @@ class MatchingTask(PairTask):
         for pair, (a, b), found, truth, _ in zip(pairs, points, *self.predict(variables, images, pairs), strict=True):
             right, drawn = found == truth, found >= 0
             title = f"{images.categories[images.category[pair[0]]]}: {right[drawn].sum()} of {(truth >= 0).sum()} right"
-            pictures = (images.picture(index, PICTURE_SIZE) for index in pair)
-            panels.append(Panel(*pictures, a[drawn], b[found[drawn]], title, right[drawn]))  # type: ignore[call-arg]
+            first, second = (images.picture(index, PICTURE_SIZE) for index in pair)
+            panels.append(Panel(first, second, a[drawn], b[found[drawn]], title, right[drawn]))
         return {"matches.png": draw_matches(panels)}
 
     def predict(self, variables: Variables, split: Split, pairs: np.ndarray) -> Answers:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from ml_collections import ConfigDict
@@ -29,7 +28,7 @@ class PairTask:
         self._open = functools.cache(self._open_split)
 
     @functools.cached_property
-    def model(self) -> nn.Module:
+    def model(self) -> Any:
         """Built on first use, when the weights or the workdir have completed the backbone's settings."""
         return build_model(self.config.model)
 

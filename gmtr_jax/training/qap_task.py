@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from gmtr_jax.errors import InputError
-from gmtr_jax.models import Variables
+from gmtr_jax.models import Variables, build_model
 from gmtr_jax.qap.generated import random_problem
-from gmtr_jax.qap.network import Association, QAPNetwork, association, network_starts, relaxed_cost
+from gmtr_jax.qap.network import Association, association, network_starts, relaxed_cost
 from gmtr_jax.qap.problems import FactoredCost, KoopmansBeckmann
 from gmtr_jax.qap.qaplib import Instance, benchmark_instances
 from gmtr_jax.qap.search import search
@@ -49,22 +49,20 @@ class QAPTask:
 
     def loss(self, variables: Variables, batch: Batch, step: Array) -> Loss:
         graphs, costs = batch
-        probs = jnp.exp(jax.vmap(functools.partial(QAPNetwork().apply, variables))(graphs))
+        probs = jnp.exp(jax.vmap(functools.partial(build_model(self.config.model).apply, variables))(graphs))
         values = jax.vmap(relaxed_cost)(probs, costs) / graphs.rows.sum(-1) ** 1.5  # the scale of a good answer
         return Loss(values.mean(), len(values), {}, {})
 
     def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result:
-        gaps, families, weights = {}, {}, jax.device_get(variables)
+        gaps, weights, seconds = {}, jax.device_get(variables), self.config.eval.seconds
+        families: dict[str, list[float]] = {}
         for name, instance in self.instances.items():
             problem = KoopmansBeckmann(instance.a, instance.b)
-            found = search(
-                problem, self.config.eval.seconds, np.random.default_rng(0), network_starts(problem, weights)
+            gaps[name] = instance.gap(
+                search(problem, seconds, np.random.default_rng(0), network_starts(problem, weights)).cost
             )
-            gaps[name] = 100 * (found.cost - instance.best_cost) / abs(instance.best_cost)
             families.setdefault(re.split(r"\d", name)[0], []).append(gaps[name])
-        protocol = (
-            f"(cost - best known) / best known, after {self.config.eval.seconds:g} s of search; mean over instances"
-        )
+        protocol = f"(cost - best known) / best known, after {seconds:g} s of search; mean over instances"
         per_class = {family: float(np.mean(values)) for family, values in families.items()}
         return Result("gap", float(np.mean([*gaps.values()])), per_class, len(gaps), protocol, {"gaps": gaps}, True)
 

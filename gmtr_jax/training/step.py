@@ -85,12 +85,12 @@ def _accumulate(task: Task, variables: Variables, batch: Any, step: Array, parts
 
     def add(carry: tuple[Variables, Variables], part: Any) -> tuple[tuple[Variables, Variables], Loss]:
         gradients, loss = differentiate(carry[1], part)
-        return (optax.tree.add_scale(carry[0], loss.count, gradients), loss.updated), loss._replace(updated={})
+        return (optax.tree.add_scale(carry[0], loss.weight, gradients), loss.updated), loss._replace(updated={})
 
     # Part k is rows k, k + parts, ..., so every row stays on its device.
     split = jax.tree.map(lambda x: x.reshape(len(x) // parts, parts, *x.shape[1:]).swapaxes(0, 1), batch)
     others = {name: tree for name, tree in variables.items() if name != "params"}
     (total, updated), losses = jax.lax.scan(add, (optax.tree.zeros_like(variables["params"]), others), split)
-    count = jnp.maximum(jnp.sum(losses.count), 1)
-    value, metrics = jax.tree.map(lambda x: (x * losses.count).sum() / count, (losses.value, losses.metrics))
+    count = jnp.maximum(jnp.sum(losses.weight), 1)
+    value, metrics = jax.tree.map(lambda x: (x * losses.weight).sum() / count, (losses.value, losses.metrics))
     return Loss(value, count, metrics, updated), optax.tree.scale(1 / count, total)

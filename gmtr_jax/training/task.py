@@ -12,7 +12,7 @@ from gmtr_jax.models import Variables
 
 class Loss(NamedTuple):
     value: Array
-    count: Array | int  # of the things that `value` is a mean over, so that microbatches add up exactly
+    weight: Array | int  # the number of things that `value` is a mean over, so that microbatches add up exactly
     metrics: dict[str, Array]
     updated: Variables  # variables that are not parameters, such as BatchNorm's averages
 

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, UInt8
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
+from gmtr_jax.arrays import AnyArray
 from gmtr_jax.data.record import DIFFICULTIES
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import InputError, choose
@@ -27,9 +28,9 @@ ALPHAS = (0.05, 0.1, 0.15)
 
 
 class Points(NamedTuple):
-    sources: Float[np.ndarray, "batch n 2"]
-    targets: Float[np.ndarray, "batch n 2"]
-    mask: Bool[np.ndarray, "batch n"]
+    sources: Float[AnyArray, "batch n 2"]
+    targets: Float[AnyArray, "batch n 2"]
+    mask: Bool[AnyArray, "batch n"]
 
 
 class TransferBatch(NamedTuple):
@@ -130,19 +131,21 @@ class TransferTask(PairTask):
                 expand_kernel(x[0, 0], kernel_classes(model.kernel, model.kernel_size, rank))
                 for rank, x in weights.items()
             )
-            figures["kernels.png"] = draw_kernels(*kernels)
+            figures["kernels.png"] = draw_kernels(*map(np.asarray, kernels))
         return figures
 
     def predict(
         self, variables: Variables, split: Split, pairs: np.ndarray, sources: np.ndarray, mask: np.ndarray
     ) -> Transfer:
         found = Transfer(np.zeros(sources.shape, np.float32), np.zeros(mask.shape, np.float32))
+
+        def make_batch(items: np.ndarray) -> tuple[np.ndarray, ...]:
+            return items[:, 1:], sources[items[:, 0]], mask[items[:, 0]]
+
         for group, rows, table in self.encoded(functools.partial(self._encode, variables), split.images, split, pairs):
+            transfer, size = functools.partial(self._transfer, variables, table), 2 if self.on_cpu else 16
             found.points[group], found.confidence[group] = self.devices.map(
-                functools.partial(self._transfer, variables, table),
-                lambda i, group=group, rows=rows: (rows[i], sources[group[i]], mask[group[i]]),
-                np.arange(len(group)),
-                size=2 if self.on_cpu else 16,
+                transfer, make_batch, np.c_[group, rows], size
             )
         return found
 
