@@ -6,8 +6,9 @@ from pathlib import Path
 # Before JAX starts: two devices, so that every test of the trainer is data-parallel.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-_cache = tempfile.TemporaryDirectory()
-os.environ["GMTR_CACHE_DIR"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["GMTR_CACHE_DIR"] = _cache.name
 
 import pytest  # noqa: E402
 
@@ -16,7 +17,7 @@ from gmtr_jax.backbones.pretrained import Pretrained  # noqa: E402
 from gmtr_jax.compilation import keep_compiled_programs  # noqa: E402
 from tests.tiny import tiny_flags  # noqa: E402
 
-keep_compiled_programs(_cache.name)
+keep_compiled_programs(os.environ["GMTR_CACHE_DIR"])
 
 
 @pytest.fixture

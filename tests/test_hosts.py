@@ -23,6 +23,7 @@ from gmtr_jax.training import checkpoints
 from gmtr_jax.training.hosts import HEARTBEAT_SECONDS
 from tests.tiny import logged
 
+QUICK_COMPILER = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 MODELS = ["quickstart", "chm_quickstart"]
 # 144 images leave 6 test pairs, which no layout's batches divide. CHMNet's rates are the paper's.
 SETTINGS = {"data.images": 144, "train.rate": 1e-3, "train.backbone_rate": 1e-5}
@@ -37,7 +38,7 @@ def cluster(jobs, processes=1, devices=1):
         subprocess.Popen(
             [sys.executable, "-m", "tests.host", json.dumps(jobs, default=str)]
             + ([address, str(processes), str(i)] if processes > 1 else []),
-            env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), **QUICK_COMPILER},
             cwd=Path(__file__).parents[1],
         )
         for i in range(processes)

@@ -46,7 +46,7 @@ SKELETONS = {
 def draw_creature(
     category: str, rng: np.random.Generator, turn: int = 360
 ) -> tuple[Image.Image, np.ndarray, list[str]]:
-    """A new instance, heading anywhere within `turn` degrees: its picture, and its parts' positions and names."""
+    """A new instance, turned by up to `turn` degrees: its picture, and its parts' positions and names."""
     skeleton, side = SKELETONS[category], SIZE * _OVERSAMPLING
     headings, points = [rng.uniform(0, np.radians(turn))], [np.zeros(2)]
     for part in skeleton[1:]:
