@@ -10,12 +10,12 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
     _cache = tempfile.TemporaryDirectory()
     os.environ["GMTR_CACHE_DIR"] = _cache.name
 
-import pytest  # noqa: E402
+import pytest
 
-from gmtr_jax import InputError, cli  # noqa: E402
-from gmtr_jax.backbones.pretrained import Pretrained  # noqa: E402
-from gmtr_jax.compilation import keep_compiled_programs  # noqa: E402
-from tests.tiny import tiny_flags  # noqa: E402
+from gmtr_jax import InputError, cli
+from gmtr_jax.backbones.pretrained import Pretrained
+from gmtr_jax.compilation import keep_compiled_programs
+from tests.tiny import tiny_flags
 
 keep_compiled_programs(os.environ["GMTR_CACHE_DIR"])
 

@@ -134,3 +134,10 @@ gmtr_jax.match, gmtr_jax.solve_qap, gmtr_jax.ops.sinkhorn
 print({"grain", "matplotlib", "orbax", "tensorboardX", "tensorflow_datasets", "gmtr_jax.training"} & {*sys.modules})
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_default_exports_without_any_data(default, tmp_path, monkeypatch):
+    monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
+    assert cli.main(["export", "--config=default_match", f"--workdir={tmp_path}", "--config.data.root=nowhere"]) == 0
+    found, expected = (gmtr_jax.match(IMAGE, POINTS, IMAGE, POINTS[::-2], model) for model in (tmp_path, None))
+    np.testing.assert_array_equal(found.confidence, expected.confidence)

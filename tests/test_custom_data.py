@@ -50,8 +50,9 @@ def test_every_row_arrives_and_a_fifth_of_the_images_are_held_out(read):
         CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25"),
         "My cats, 2027\n\n" + CLEAN.replace(HEADER, "File Name, Keypoint, X (px), Y (px)").replace("\n", ",,\n,,,\n"),
         CLEAN.replace("3.png,nose", "3.png,Nose ") + "3.png,paw,,\n",
+        CLEAN.replace("\n", ",2\n").replace("y,2", "y,Visibility") + "3.png,paw,0,0,0\n3.png,eye,-1,-1,FALSE",
     ],
-    ids=["bom", "tabs", "decimal commas", "title and blanks", "case and a hidden point"],
+    ids=["bom", "tabs", "decimal commas", "title and blanks", "case and a hidden point", "visibility"],
 )
 def test_a_messy_file_equals_the_clean_one(read, text):
     assert read(text) == read(CLEAN)
@@ -112,3 +113,10 @@ def test_boxes_tell_the_objects_of_one_image_apart(read):
     rows = [f"0.png,nose,{x},5,cat,{x - 2},0,{x + 2},9,test" for x in (5, 20)]
     found = read("\n".join([f"{HEADER},class,xmin,ymin,xmax,ymax,split", *rows]))
     np.testing.assert_array_equal([row[2:] for row in found["test"]], [[5, 5], [20, 5]])
+    with pytest.raises(InputError, match=r"line 3: some rows of 0\.png have a box and others none"):
+        read(f"{HEADER},xmin,ymin,xmax,ymax\n0.png,nose,5,5,0,0,9,9\n0.png,ear,6,6")
+
+
+def test_fractions_of_the_image_are_refused(read):
+    with pytest.raises(InputError, match="line 2: the points look like fractions"):
+        read(f"{HEADER}\n0.png,nose,0.31,0.5\n0.png,ear,0.2,0.7")

@@ -1,5 +1,7 @@
 """Images as people have them all reach the model as the same pixels."""
 
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -50,19 +52,18 @@ def test_transparent_is_white():
     assert (read(np.zeros((5, 5, 4), np.uint8)).pixels == 255).all()
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp", "grey.tif"])
 @pytest.mark.parametrize(
     ("tag", "stored"), [(2, "FLIP_LEFT_RIGHT"), (3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270")]
 )
 def test_points_refer_to_the_picture_as_shown(name, tag, stored, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = tag
-    PICTURE.transpose(Image.Transpose[stored]).save(
-        tmp_path / name, exif=exif, **({} if name == "a.tif" else {"quality": 98})
+    PICTURE.convert("L" if "grey" in name else "RGB").transpose(Image.Transpose[stored]).save(
+        tmp_path / name, exif=exif, **({} if "tif" in name else {"quality": 98})
     )
     assert_same(read(tmp_path / name, points=[[63, 1]]))
-    with Image.open(tmp_path / name) as image:
-        assert_same(read(image))
+    assert_same(read(Image.open(io.BytesIO((tmp_path / name).read_bytes()))))
 
 
 def test_a_large_jpeg_is_shrunk_as_it_is_decoded_and_its_box_follows(tmp_path):
@@ -87,6 +88,7 @@ def test_a_large_jpeg_is_shrunk_as_it_is_decoded_and_its_box_follows(tmp_path):
         ((GREY, None, [[1, 1], [np.inf, 1]]), "points_a, for image_a: point 2 is not finite"),
         ((GREY, None, [[1, 1], [128, 1]]), "point 2, .* far outside the 64 x 48 image"),
         ((GREY, None, [[0.1, 0.2], [0.9, 0.5]]), "fractions"),
+        ((GREY, (20, 20, 25, 25), [[40, 40], [30, 44]]), "most points lie outside the box"),
         ((GREY, None, [[1, 2, 3]]), r"shape \[n, 2\]"),
     ],
 )

@@ -60,6 +60,22 @@ def test_a_general_matrix(shape, maximise):
     )
 
 
+@pytest.mark.parametrize("forbidden", [10**7, 10**15])
+def test_a_huge_entry_that_forbids_a_match_does_not_drown_the_others(forbidden):
+    rng = np.random.default_rng(5)
+    a, b = rng.integers(0, 9, (7, 7)), rng.integers(1, 9, (7, 7)) * (rng.random((7, 7)) < 0.6)
+    a[0, 1] = forbidden
+    best = min(cost(a, b, p) for p in itertools.permutations(range(7)))
+    assert solve_qap(a, b, 0.3).cost == -solve_lawler(-np.einsum("ij,ab->iajb", a, b), None, 0.3).cost == best < 10**4
+
+
+@pytest.mark.parametrize("seconds", [0, 0.3, 0.4, 2])
+def test_the_search_ends_within_a_round_of_its_deadline(seconds):
+    start = search.clock()
+    solve_qap(np.eye(9), np.eye(9), seconds)
+    assert seconds <= search.clock() - start <= seconds + 0.045  # each reading of the clock takes 0.01
+
+
 def test_the_device_cost_ranks_as_the_exact_one_and_the_search_keeps_its_books():
     rng = np.random.default_rng(2)
     problem, orders = KoopmansBeckmann(*rng.integers(0, 99, (2, 29, 29))), [rng.permutation(29) for _ in range(9)]
@@ -117,6 +133,7 @@ def test_qaplibs_quirks_and_the_command(tmp_path, capsys):
         found = read_qaplib(tmp_path / "x.dat")
         assert (found.a == a).all() and (found.b == b).all() and found.best_cost == cost(a, b, best)
 
+    (tmp_path / "x.sln").write_text("")  # as `gmtr qap x.dat > x.sln` leaves it
     np.save(tmp_path / "x.npy", -np.einsum("ij,ab->iajb", a, b))
     for name, sign in ("x.dat", 1), ("x.npy", -1):
         assert cli.main(["qap", str(tmp_path / name), "--seconds=0.3"]) == 0

@@ -3,13 +3,15 @@
 import dataclasses
 import hashlib
 import json
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from gmtr_jax.data.builder import KeypointBuilder
-from gmtr_jax.data.images import check_geometry, opened, shown_size
+from gmtr_jax.data.images import check_geometry, check_units, opened, shown_size
 from gmtr_jax.data.record import MAX_POINTS, Record
 from gmtr_jax.data.source import MissingDataError, fingerprint, reading
 from gmtr_jax.data.tables import Table, read_text, simplified
@@ -22,6 +24,7 @@ _COLUMNS = {
     "keypoint": ("keypoint", "keypointname", "name", "label", "point", "part", "landmark"),
     "class": ("class", "category"),
     "object": ("object", "instance"),
+    "visible": ("visible", "visibility", "vis", "v"),
     "split": ("split", "set", "subset"),
     **{name: (name,) for name in ("x", "y", *_BOX)},
 }
@@ -107,7 +110,15 @@ def _record(item: _Object) -> Record:
         except ValueError as error:
             raise InputError(f"{origin}: {str(error).replace('point 1', 'the point')}.") from None
     points = np.array([point[:2] for point in item.points.values()])
+    try:
+        check_units(points, item.box, size)
+    except ValueError as error:
+        raise InputError(f"{item.origin}: {error}.") from None
     return Record(item.image.name, item.category, item.image.read_bytes(), points, list(item.points), item.box)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
@@ -118,6 +129,7 @@ def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
         raise InputError(f"{path}: a box needs all the columns {', '.join(_BOX)}.")
     objects: dict[tuple[object, ...], _Object] = {}
     spellings: dict[str, str] = {}
+    boxed: dict[tuple[object, ...], bool] = {}
     for row in table.rows:
         origin = f"{path}, line {row.line}"
         image, name, category, split = (table.text(row, key) for key in ("image", "keypoint", "class", "split"))
@@ -127,17 +139,23 @@ def _read_csv(path: Path, folder: Path) -> Iterable[_Object]:
             raise table.error(row, f"the {empty[0]} is missing")
         if split and simplified(split) not in _SPLITS:
             raise table.error(row, f"the split is {split!r}, not train, validation or test")
-        if not (table.text(row, "x") or table.text(row, "y")):
-            continue  # not visible
+        hidden = re.fullmatch(r"-?0([.,]0*)?|-1|false|no?|hidden", table.text(row, "visible").lower())
+        if hidden or not (table.text(row, "x") or table.text(row, "y")):
+            continue
         box = tuple(table.number(row, key) for key in _BOX) if any(table.text(row, key) for key in _BOX) else ()
-        category = spellings.setdefault(category.casefold(), category or "object")
+        category = spellings.setdefault(_folded(category), category or "object")
         new = _Object(origin, folder / image.replace("\\", "/"), category, box, _SPLITS.get(simplified(split), ""))
-        item = objects.setdefault((new.image, category, table.text(row, "object"), box), new)
+        identity = new.image, category, table.text(row, "object")
+        if boxed.setdefault(identity, bool(box)) != bool(box):
+            raise table.error(row, f"some rows of {image} have a box and others none. Give it in every row")
+        item = objects.setdefault((*identity, () if identity[2] else box), new)
+        if item.box != box:
+            raise table.error(row, f"object {identity[2]} of {image} has another box above")
         if item.split != new.split:
             raise table.error(row, f"{image} is in the {item.split or 'unnamed'} split too")
-        if name.casefold() in item.points:
+        if _folded(name) in item.points:
             raise table.error(row, f"{image} has {name!r} twice. Tell objects apart by a box or an object column")
-        item.points[name.casefold()] = table.number(row, "x"), table.number(row, "y"), origin
+        item.points[_folded(name)] = table.number(row, "x"), table.number(row, "y"), origin
     return objects.values()
 
 
@@ -156,15 +174,19 @@ def _read_coco(path: Path, folder: Path) -> Iterator[_Object]:
             names = [*map(str, category.get("keypoints") or range(len(values) // 3))]
             if values.shape != (3 * len(set(names)),):
                 raise ValueError(f"it needs x, y and visibility for each of {len(names)} distinct keypoint names")
-            left, top, width, height = annotation.get("bbox") or (0, 0, 0, 0)
+            left, top, width, height = map(float, annotation.get("bbox") or (0, 0, 0, 0))
             item = _Object(
                 origin,
                 folder / image["file_name"].replace("\\", "/"),
                 str(category["name"]),
                 (left, top, left + width, top + height) if width or height else (),
                 _SPLITS[simplified(image["split"])] if "split" in image else "",
-                (image["width"], image["height"]) if image.get("width") else None,
-                {name: (x, y, origin) for name, (x, y, seen) in zip(names, values.reshape(-1, 3), strict=True) if seen},
+                (int(image["width"]), int(image["height"])) if image.get("width") else None,
+                {
+                    name: (x, y, origin)
+                    for name, (x, y, seen) in zip(names, values.reshape(-1, 3), strict=True)
+                    if seen > 0
+                },
             )
         if item.points:
             yield item

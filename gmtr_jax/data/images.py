@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,9 +25,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not E
 def opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     """An image whose pixels are not yet decoded. Any failure, then or later, gets a message with its name."""
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file, formats=[x for x in _FORMATS if x in Image.registered_extensions().values()])
-        with image:
+        # Given a path, Pillow maps a raw TIFF into memory, and scrambles it if it is to be turned.
+        with file.open("rb") if isinstance(file, Path) else file as stream:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(stream, formats=[x for x in _FORMATS if x in Image.registered_extensions().values()])
             check_pixels(image.size, name)
             yield image
     except InputError:
@@ -35,7 +37,7 @@ def opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels.") from None
     except UnidentifiedImageError:
         raise InputError(f"{name} is not an image in a supported format ({', '.join(_FORMATS)}).") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, struct.error) as error:
         raise InputError(f"Cannot read the image {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
@@ -143,3 +145,13 @@ def check_geometry(points: np.ndarray, box: Sequence[float], size: Sequence[int]
             f"point {far.argmax() + 1}, ({x:g}, {y:g}), lies far outside {shape}. Points must be (x, y) in "
             "pixels of the picture as shown, at this size"
         )
+
+
+def check_units(points: np.ndarray, box: Sequence[float], size: Sequence[int]) -> None:
+    """Raises ValueError if a user's points, taken together, cannot be pixels of this image and its box."""
+    if len(points) > 1 and min(size) > 16 and (abs(points) <= 1).all() and (points % 1).any():
+        raise ValueError("the points look like fractions of the image, not pixels")
+    if len(box) and len(points):
+        corner, far_corner = np.reshape(box, (2, 2))
+        if (abs((points - corner) / (far_corner - corner) - 0.5) > 0.6).any(1).mean() > 0.5:
+            raise ValueError(f"most points lie outside the box {np.round(box, 1).tolist()} (left, top, right, bottom)")

@@ -18,6 +18,7 @@ _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a thousand and
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    slots: int  # with the empty cells at its end
 
 
 def read_text(path: Path) -> str:
@@ -45,23 +46,36 @@ class Table:
         """`names` lists each column's accepted spellings, simplified, best first."""
         self.path = path
         text = read_text(path)
-        readings = [self._split(text, separator) for separator in _SEPARATORS]
+        readings = {separator: self._split(text, separator) for separator in _SEPARATORS}
         self.columns: dict[str, int] = {}
-        for rows in readings:
-            for position, row in enumerate(rows[:50]):
-                cells = [simplified(cell) for cell in row.cells]
-                found = {key: next((x for x in names[key] if x in cells), None) for key in names}
-                if all(found[key] is not None for key in required):
-                    if twice := [name for name in found.values() if cells.count(name) > 1]:  # type: ignore[arg-type]
-                        raise self.error(row, f"there are two columns named {twice[0]!r}")
-                    self.columns = {key: cells.index(name) for key, name in found.items() if name is not None}
-                    self.rows = [below for below in rows[position + 1 :] if below.cells != row.cells]
-                    self._width: int | None = len(row.cells)
-                    self._mark = self._decimal_mark()
-                    return
-        # No header. The right separator is the first that leaves the most rows with two numbers.
-        self.rows = max(readings, key=lambda rows: sum(sum(map(is_number, row.cells)) >= 2 for row in rows))
-        self._width, self._mark = None, self._decimal_mark()
+        self._width: int | None = None
+        for separator, rows in readings.items():
+            self._separator = separator
+            if self._find_header(rows, names, required):
+                break
+        else:  # the right separator is the first that leaves the most rows with two numbers
+            self._separator, self.rows = max(
+                readings.items(), key=lambda item: sum(sum(map(is_number, row.cells)) >= 2 for row in item[1])
+            )
+        for row in self.rows:
+            if any("\n" in cell and self._separator in cell for cell in row.cells):
+                raise self.error(row, "a quotation mark is not closed")
+            if self._separator == " " and self._width not in (None, len(row.cells)):  # spaces cannot show a gap
+                raise self.error(row, f"it has {len(row.cells)} words, but the header has {self._width}")
+        self._mark = self._decimal_mark()
+
+    def _find_header(self, rows: list[Row], names: Mapping[str, Sequence[str]], required: Sequence[str]) -> bool:
+        for position, row in enumerate(rows[:50]):
+            comment = self._separator == " " and row.cells[0] == "#"  # as NumPy writes a header
+            cells = [simplified(cell) for cell in row.cells[comment:]]
+            found = {key: name for key in names for name in names[key][::-1] if name in cells}
+            if found.keys() >= {*required}:
+                if twice := [name for name in found.values() if cells.count(name) > 1]:
+                    raise self.error(row, f"there are two columns named {twice[0]!r}")
+                self.columns, self._width = {key: cells.index(name) for key, name in found.items()}, len(cells)
+                self.rows = [below for below in rows[position + 1 :] if below.cells != row.cells]
+                return True
+        return False
 
     def error(self, row: Row, problem: str) -> InputError:
         return InputError(f"{self.path}, line {row.line}: {problem}.")
@@ -74,8 +88,9 @@ class Table:
 
     def number(self, row: Row, column: str) -> float:
         cell = self.text(row, column).replace("\u2212", "-")
-        if self._mark is None and "," in cell and _EITHER_WAY.fullmatch(cell):
-            raise self.error(row, f"{cell} could have a decimal comma or a thousands separator. Use a decimal point")
+        if self._mark is None and ("," in cell or self._separator == ";") and _EITHER_WAY.fullmatch(cell):
+            advice = "Write it without the first, or with a fourth decimal"
+            raise self.error(row, f"{cell} could have a thousands separator or a decimal mark. {advice}")
         mark = self._mark or "."
         thousands = "," if mark == "." else "."
         try:
@@ -90,14 +105,15 @@ class Table:
 
     def _split(self, text: str, separator: str) -> list[Row]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = []
+        rows, line = [], 1
         try:
             for raw in reader:
                 cells = [cell.strip() for cell in raw]
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells:
-                    rows.append(Row(reader.line_num, cells))
+                    rows.append(Row(line, cells, len(raw)))
+                line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{self.path}, line {reader.line_num}: {error}.") from None
         return rows

@@ -17,6 +17,7 @@ from gmtr_jax.data.images import (
     Preprocessing,
     check_geometry,
     check_pixels,
+    check_units,
     decode,
     opened,
     shown_size,
@@ -46,9 +47,7 @@ def read_photo(
     name = os.fspath(image) if isinstance(image, str | os.PathLike) else argument
     with _as_pil(image, name) as picture:
         size = shown_size(picture)
-        frame = preprocessing.frame(size, _checked_box(box, size, name))
-        if points is not None:
-            _check_points(points, size, name)
+        frame = preprocessing.frame(size, _checked_box(box, points, size, name))
         shown, seen = decode(picture, frame)
         preview = [max(1, round(side * min(1, _PREVIEW / max(size)))) for side in size]
         small = shown.resize((preview[0], preview[1]), Image.Resampling.BILINEAR, reducing_gap=1)
@@ -79,19 +78,12 @@ def _from_array(array: np.ndarray, name: str) -> Image.Image:
     return Image.fromarray(to_bytes(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def _checked_box(box: Box, size: tuple[int, int], name: str) -> list[float]:
+def _checked_box(box: Box, points: Points | None, size: tuple[int, int], name: str) -> list[float]:
+    xy = np.zeros((0, 2)) if points is None else points.xy
     try:
         corners = [] if box is None else np.asarray(box, float).ravel().tolist()
-        check_geometry(np.zeros((0, 2)), corners, size, slack=0)
+        check_geometry(xy, corners, size, slack=0.1)
+        check_units(xy, corners, size)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name}: {error}.") from None
+        raise InputError(f"{name if points is None else f'{points.source}, for {name}'}: {error}.") from None
     return corners
-
-
-def _check_points(points: Points, size: tuple[int, int], name: str) -> None:
-    try:
-        check_geometry(points.xy, (), size, slack=0.1)
-    except ValueError as error:
-        raise InputError(f"{points.source}, for {name}: {error}.") from None
-    if len(points.xy) > 1 and min(size) > 16 and (abs(points.xy) <= 1).all() and (points.xy % 1).any():
-        raise InputError(f"{points.source}, for {name}: the points look like fractions of the image, not pixels.")

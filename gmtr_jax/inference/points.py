@@ -83,6 +83,8 @@ def _guess_columns(table: Table) -> None:
         order = ["name", "x", "y"] if numeric[2] else ["x", "y", "name"]
     else:
         raise table.error(table.rows[0], "cannot tell which columns are x and y. Add a header, such as name,x,y")
+    if order[0] == "name" and titles and (titles[-1].line + 1, titles[-1].slots) == table.rows[0][::2]:
+        raise table.error(titles[-1], "this is a title or a point without x and y. Add a header, such as name,x,y")
     table.columns = dict(zip(order, used, strict=True))
 
 
@@ -101,6 +103,9 @@ def _read_json(path: Path) -> Points:
         content = next((x for key, x in content.items() if simplified(key) in ("points", "keypoints")), content)
     if not isinstance(content, dict | list):
         raise InputError(f'{path} must hold a list of [x, y], a list of {{"name", "x", "y"}}, or {{name: [x, y]}}.')
+
+    if isinstance(content, dict) and {"x", "y"} <= {*map(simplified, content)}:
+        raise InputError(f'{path}: "x" and "y" could be columns or names of points. Write [[x, y], ...] instead.')
 
     xy: list[Any] = []
     names = []

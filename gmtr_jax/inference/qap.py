@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from gmtr_jax.compilation import cache_folder, keep_compiled_programs
 from gmtr_jax.errors import InputError
 from gmtr_jax.qap.problems import KoopmansBeckmann, Lawler, Problem
-from gmtr_jax.qap.qaplib import read_qaplib
+from gmtr_jax.qap.qaplib import read_matrices
 from gmtr_jax.qap.search import Solved, search
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ def command(args: argparse.Namespace) -> None:
             raise InputError(f"{args.file} is not a NumPy file of plain numbers.") from None
         found = solve_lawler(affinity, None, args.seconds, args.seed, args.model)
     else:
-        found = solve_qap(*read_qaplib(args.file)[:2], args.seconds, args.seed, args.model)
+        a, b = read_matrices(args.file)
+        found = solve_qap(a, b, args.seconds, args.seed, args.model)
     print(len(found.permutation), found.cost)
     print(*found.permutation + 1)

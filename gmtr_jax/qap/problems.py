@@ -13,6 +13,7 @@ from gmtr_jax.ops.tabu import QuadraticCost
 
 MAX_SIZE = 1024
 MAX_MATCHES = 2**14  # n1 n2 of a general problem, whose matrix then takes 1 GiB
+_WIDEST_GAP = 12  # bits
 NEIGHBOURS = 18  # the edges that a node of the association graph keeps
 
 
@@ -66,7 +67,7 @@ class KoopmansBeckmann:
         return _plain((self.a.astype(self._exact) * self.b[np.ix_(permutation, permutation)].astype(self._exact)).sum())
 
     def on_device(self, length: int) -> FactoredCost:
-        (a, own_a), (b, own_b) = _standardised(self.a), _standardised(self.b)
+        (a, own_a), (b, own_b) = _standardised(_without_gaps(self.a)), _standardised(_without_gaps(self.b))
         return FactoredCost(*(_padded(x, (length, length)) for x in (np.outer(own_a, own_b), a, b)))
 
     def association(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -106,15 +107,13 @@ class Lawler:
         return _plain(self.matrix[i, permutation[i]][:, i, permutation[i]].astype(self._exact).sum())
 
     def on_device(self, length: int) -> GeneralCost:
-        n1, n2 = self.shape
-        pairs = np.zeros([n + -n % 4 for n in self.matrix.shape], np.float32)
+        (n1, n2), matrix = self.shape, _without_gaps(self.matrix)
+        pairs = np.zeros([n + -n % 4 for n in matrix.shape], np.float32)
         # Every answer has the same number of terms, so a shift changes nothing but the rounding.
-        middle = self.matrix.mean(dtype=float)
-        scale = self.sign / (max(float(self.matrix.max()) - middle, middle - float(self.matrix.min())) or 1)
+        middle = matrix.mean(dtype=float)
+        scale = self.sign / (max(float(matrix.max()) - middle, middle - float(matrix.min())) or 1)
         for i in range(n1):  # in slices, to spare memory
-            pairs[i, :n2, :n1, :n2] = scale * (
-                self.matrix[i] - middle + self.matrix[:, :, i].transpose(2, 0, 1) - middle
-            )
+            pairs[i, :n2, :n1, :n2] = scale * (matrix[i] - middle + matrix[:, :, i].transpose(2, 0, 1) - middle)
         linear = _padded(np.einsum("iaia->ia", pairs)[:n1, :n2] / 2, (length, length))
         np.einsum("iaib->iab", pairs)[:] = np.einsum("iaja->iaj", pairs)[:] = 0
         return GeneralCost(linear, pairs)
@@ -149,6 +148,18 @@ def _exact_type(terms: int, *factors: np.ndarray) -> type:
 
 def _plain(number: np.generic | int) -> int | float:
     return number.item() if isinstance(number, np.generic) else number
+
+
+def _without_gaps(matrix: np.ndarray) -> np.ndarray:
+    """Narrows any wide gap between the magnitudes of the entries.
+
+    People forbid a match by an entry such as 1e9, beside which float32 would lose all the others.
+    """
+    used = np.unique(np.concatenate([np.unique(np.frexp(part[part != 0].astype(float))[1]) for part in matrix]))
+    excess = np.cumsum(np.maximum(np.diff(used, prepend=used[:1]) - _WIDEST_GAP, 0))
+    if not excess.any():
+        return matrix
+    return np.stack([np.ldexp(x, -excess[np.searchsorted(used[:-1], np.frexp(x)[1])]) for x in map(np.float64, matrix)])
 
 
 def _standardised(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

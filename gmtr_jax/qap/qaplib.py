@@ -23,16 +23,21 @@ class Instance(NamedTuple):
 
 
 def read_qaplib(file: str | os.PathLike[str]) -> Instance:
-    """A `.dat` file: n, perhaps the best cost, then two n x n matrices, in any layout of lines."""
+    """A `.dat` file, with the solution in the `.sln` file beside it, if there is one."""
     path = Path(file).expanduser()
+    a, b = read_matrices(path)
+    solution = path.with_suffix(".SLN" if path.suffix.isupper() else ".sln")
+    return Instance(a, b, *_solution(solution, KoopmansBeckmann(a, b))) if solution.exists() else Instance(a, b)
+
+
+def read_matrices(path: Path) -> np.ndarray:
+    """A `.dat` file holds n, perhaps the best cost, then two n x n matrices, in any layout of lines."""
     n, numbers = _numbers(path)
     if len(numbers) - 2 * n * n not in (0, 1):
         raise InputError(
             f"{path}: two matrices of size {n} are {2 * n * n} numbers, but {len(numbers)} follow the size."
         )
-    a, b = numbers[-2 * n * n :].reshape(2, n, n)
-    solution = path.with_suffix(".SLN" if path.suffix.isupper() else ".sln")
-    return Instance(a, b, *_solution(solution, KoopmansBeckmann(a, b))) if solution.exists() else Instance(a, b)
+    return numbers[-2 * n * n :].reshape(2, n, n)
 
 
 def benchmark_instances(root: Path, largest: int) -> dict[str, Instance]:

@@ -59,7 +59,8 @@ def run(
 
     start = _adopt_export(config, folder if resuming else None)
     task = choose("model.name", config.model.name, TASKS)(config, devices)
-    task.require(config.eval.split, held_out=True)
+    if mode != "export":
+        task.require(config.eval.split, held_out=True)
     training = training and (config.train.steps > 0 or resuming)
     with exclusive(folder) if is_chief() else contextlib.nullcontext():
         all_agree("locked")
