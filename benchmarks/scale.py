@@ -12,18 +12,18 @@ from gmtr_jax.data.creatures import SKELETONS, draw_creature
 SPLITS = {"trn": (1000, 53_340), "val": (320, 5384), "test": (480, 12_234)}  # images and pairs
 
 
-def write(top: Path, factor: int) -> None:
+def write(top: Path, factor: float) -> None:
     rng, kinds = np.random.default_rng(0), list(SKELETONS)
     for folder in "Layout/large", *(f"{part}/{kind}" for part in ("JPEGImages", "ImageAnnotation") for kind in kinds):
         (top / folder).mkdir(parents=True)
     for split, (images, pairs) in SPLITS.items():
-        each = images * factor // len(kinds)
+        each = round(images * factor) // len(kinds)
         for kind, index in np.ndindex(len(kinds), each):
             image, points, names = draw_creature(kinds[kind], rng)
             image.save(top / f"JPEGImages/{kinds[kind]}/{split}{index}.jpg")
             annotation = {"bndbox": [0, 0, *image.size], "kps": dict(zip(names, points.tolist(), strict=True))}
             (top / f"ImageAnnotation/{kinds[kind]}/{split}{index}.json").write_text(json.dumps(annotation))
-        listed = enumerate(rng.integers(each, size=(pairs * factor, 2)).tolist())
+        listed = enumerate(rng.integers(each, size=(round(pairs * factor), 2)).tolist())
         lines = [f"{i}-{split}{a}-{split}{b}:{kinds[i % len(kinds)]}\n" for i, (a, b) in listed]
         (top / f"Layout/large/{split}.txt").write_text("".join(lines))
 

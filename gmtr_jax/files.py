@@ -4,7 +4,11 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
+import fsspec.config
 from etils import epath
+
+# By default gcsfs remembers a bucket's listings for good, and would miss what other hosts write.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
 @contextlib.contextmanager

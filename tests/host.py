@@ -1,4 +1,4 @@
-"""One process of a test's cluster: `python -m tests.host JOBS [COORDINATOR PROCESSES ID]`.
+"""One process of a test's cluster: `python -m tests.host JOBS [--coordinator=A --processes=N --process-id=I]`.
 
 JOBS is a JSON list of [config name, changes, workdir]. Pictures and exports are left out, to save time.
 """
@@ -13,7 +13,7 @@ from gmtr_jax.training.hosts import joined
 from tests.tiny import tiny
 
 if __name__ == "__main__":
-    jobs, *cluster = sys.argv[1:]
+    jobs, cluster = sys.argv[1], [flag.split("=")[1] for flag in sys.argv[2:]]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(experiment, "write_export"))
         stack.enter_context(mock.patch.object(sharding, "_SMALLEST_SHARDED", 16))  # a tiny model's arrays too

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -13,8 +14,10 @@ import pytest
 import scipy.io
 from PIL import Image
 
+from benchmarks import scale
 from gmtr_jax import InputError, config
 from gmtr_jax.data import catalogue, voc, willow
+from gmtr_jax.data.creatures import draw_creature
 from gmtr_jax.data.images import Preprocessing
 from gmtr_jax.data.pairs import Pairs
 from gmtr_jax.data.record import DIFFICULTIES
@@ -121,6 +124,26 @@ def test_pair_selection_against_brute_force():
     assert len({*map(tuple, sampled.tolist())} & usable) == len(sampled) == 4 * 9
     drawn = candidates.draw(np.random.default_rng(0), 400, balanced=True)
     assert {*map(tuple, drawn.tolist())} <= usable and np.bincount(split.category[drawn[:, 0]]).min() > 70
+
+
+def test_memory_grows_no_faster_than_the_data_and_the_image_cache_is_bounded(tmp_path, monkeypatch):
+    """`benchmarks.scale` takes whole runs on to ten times SPair-71k's size."""
+    creature = draw_creature("bird", np.random.default_rng(0))
+    monkeypatch.setattr(scale, "draw_creature", lambda *_: creature)
+    monkeypatch.setattr("gmtr_jax.data.split.CACHE_BYTES", 20 * 3 * 100**2)
+    peaks = []
+    for factor in 0.1, 1:
+        scale.write(tmp_path / f"{factor}/SPair-71k", factor)
+        prepared = prepare("spair", tmp_path / str(factor))
+        tracemalloc.start()
+        train = pairs(prepared, "train")
+        assert len(train.all().pairs) == 53_340 * factor
+        for index in range(len(train.split)):
+            train.split.images([index])
+        kept, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        peaks.append(peak)
+    assert peaks[1] <= 10 * peaks[0] and kept < len(train.split) * 3 * 100**2 / 4
 
 
 def test_voc_crops_to_the_visible_bounds_and_filters(tmp_path):

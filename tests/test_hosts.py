@@ -19,9 +19,10 @@ import pytest
 from etils import epath
 from flax.traverse_util import flatten_dict
 
+import gmtr_jax
 from gmtr_jax.training import checkpoints
 from gmtr_jax.training.hosts import HEARTBEAT_SECONDS
-from tests.tiny import logged
+from tests.tiny import logged, tiny_flags
 
 QUICK_COMPILER = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 MODELS = ["quickstart", "chm_quickstart"]
@@ -31,13 +32,15 @@ SETTINGS = {"data.images": 144, "train.rate": 1e-3, "train.backbone_rate": 1e-5}
 
 @contextlib.contextmanager
 def cluster(jobs, processes=1, devices=1):
+    """Runs a list of jobs for `tests.host`, or a module with its flags."""
+    module = jobs if isinstance(jobs[0], str) else ["tests.host", json.dumps(jobs, default=str)]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     hosts = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.host", json.dumps(jobs, default=str)]
-            + ([address, str(processes), str(i)] if processes > 1 else []),
+            [sys.executable, "-m", *module]
+            + ([f"--coordinator={address}", f"--processes={processes}", f"--process-id={i}"] if processes > 1 else []),
             env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), **QUICK_COMPILER},
             cwd=Path(__file__).parents[1],
         )
@@ -94,9 +97,14 @@ def test_every_layout_gives_the_same_losses_and_results(alone, tmp_path, process
 
 
 def test_a_run_saved_on_two_hosts_resumes_on_one(alone, tmp_path):
-    finish([("quickstart", SETTINGS | {"train.steps": 2, "train.shard_parameters": True}, tmp_path)], 2, 2)
-    finish([("quickstart", SETTINGS, tmp_path)], 1, 2)
-    assert_same_run(tmp_path, alone / "quickstart")
+    """The first half is the real command to its end, with validation, pictures, export and shared data."""
+    settings = SETTINGS | {"train.validate_every": 2, "data.shared": tmp_path / "shared"}
+    flags = tiny_flags("quickstart", settings | {"train.steps": 2, "train.shard_parameters": True})
+    with cluster(["experiments.main", f"--workdir={tmp_path}", *flags], 2, 2) as hosts:
+        assert [host.wait(600) for host in hosts] == [0, 0]
+    assert gmtr_jax.load(tmp_path).settings.name == "matcher" and (tmp_path / "matches.png").exists()
+    finish([("quickstart", settings, tmp_path)], 1, 2)
+    assert logged(tmp_path) == pytest.approx(logged(alone / "quickstart"), abs=1e-4)
 
 
 def test_a_killed_run_ends_with_the_same_bits(tmp_path):

@@ -19,6 +19,7 @@ from gmtr_jax.data.split import Split
 from gmtr_jax.models import load_backbone
 from gmtr_jax.training import checkpoints, pair_task, workdir
 from gmtr_jax.training.experiment import run
+from gmtr_jax.training.logs import Log
 from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.metrics import auroc
 from gmtr_jax.training.sharding import Devices
@@ -105,7 +106,7 @@ def test_the_step_is_adam_with_two_rates_and_microbatches_change_nothing():
 
 def test_the_step_compiles_once_and_validation_never_sees_the_test_split(tmp_path, quick, monkeypatch):
     traces, seen, loss, evaluate = [], [], MatchingTask.loss, MatchingTask.evaluate
-    scores = iter([10, 30, 20, 0])
+    scores = iter([10, 30, 20, 0, 0])
 
     def scripted(task, variables, split, held_out):
         seen.append((split, jax.device_get(variables)))
@@ -117,6 +118,16 @@ def test_the_step_compiles_once_and_validation_never_sees_the_test_split(tmp_pat
     assert len(traces) == 1 and [split for split, _ in seen] == ["validation"] * 3 + ["test"]
     assert (results["step"], results["checkpoint"]) == (4, "best on validation")
     assert_identical(seen[-1][1], seen[1][1])
+
+    shutil.move(tmp_path / "checkpoints", tmp_path / "kept")  # as if killed before the first save
+    with pytest.raises(InputError, match="seed: 0 there, 7 now"):
+        run(tiny(changes={"train.steps": 6, "train.validate_every": 2, "seed": 7}), tmp_path)
+    shutil.move(tmp_path / "kept", tmp_path / "checkpoints")
+    for path in (tmp_path / "best").rglob("*"):
+        if path.is_file():
+            path.write_bytes(b"")
+    assert run(tiny(changes={"train.steps": 6, "train.validate_every": 2}), tmp_path)["checkpoint"] == "last"
+    assert len([*(tmp_path / "damaged").glob("best-4-*")]) == 1
 
 
 def test_evaluation_encodes_each_image_once_and_a_small_table_changes_nothing(finished, monkeypatch):
@@ -168,8 +179,25 @@ def test_a_damaged_checkpoint_is_reported_and_kept(damage, finished, quick, caps
     victim.write_bytes(b"" if damage == "emptied" else content)
     run(tiny(), finished)
     assert "is damaged" in (said := capsys.readouterr().err) and "Resuming from step 2" in said
-    assert sum(path.is_file() for path in (finished / "damaged").rglob("*")) == len(files)
+    assert sum(path.is_file() for path in (finished / "damaged").glob("*/**/*")) == len(files)
     assert_identical(saved(finished, 4), expected)
+
+
+def test_a_full_disk_stops_the_log_with_an_error(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError), contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+        log = stack.enter_context(Log(epath.Path(tmp_path), 0))
+        for step in range(2000):
+            log.write(step, {"loss": 1.0})
+
+
+def test_a_host_draws_its_own_rows_of_the_same_batch():
+    task = MatchingTask(tiny(changes={"train.batch_size": 20}), Devices())
+    whole = task.draw(3, np.arange(20))
+    np.testing.assert_array_equal(np.concatenate([task.draw(3, rows) for rows in np.arange(20).reshape(4, 5)]), whole)
+    assert len(np.unique(whole, axis=0)) > 16
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_whole(finished, quick):

@@ -54,8 +54,8 @@ def load_config(source: str, overrides: Mapping[str, str] | None = None) -> tupl
         parent = config[section] if section else config
         parent[name] = _parse(key, text, parent.get_type(name))
     for key, value in flatten(config).items():
-        if key in _AT_LEAST and not _AT_LEAST[key] <= value <= 1e30:
-            raise InputError(f"{key} must be finite and at least {_AT_LEAST[key]}, not {value}.")
+        if key in _AT_LEAST and not _AT_LEAST[key] <= value < 2**31:
+            raise InputError(f"{key} must be at least {_AT_LEAST[key]} and below 2^31, not {value}.")
     return "_".join([path.stem, *filter(None, argument.split(","))]), config.lock()
 
 

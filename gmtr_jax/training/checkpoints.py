@@ -5,7 +5,6 @@ a run need not resemble those that saved it.
 """
 
 import contextlib
-import json
 import uuid
 from collections.abc import Iterator
 from typing import Any, Self
@@ -55,33 +54,45 @@ def read(folder: epath.Path) -> dict[str, Any]:
 
 def newest_state(workdir: epath.Path, tidy: bool) -> State | None:
     """The newest whole checkpoint. With `tidy`, damaged ones after it are moved to `damaged/`."""
-    folder, damaged = workdir / "checkpoints", []
-    for step in saved_steps(folder):
-        try:
-            tree = read(folder / str(step))
-        except InputError as error:
-            say(f"{error}\nTrying the one before it.")
-            damaged.append(step)
-            continue
-        if not all_agree(str(step)):
-            raise InputError(f"The hosts see different checkpoints in {folder}. They must share the workdir.")
-        for bad in damaged if tidy and is_chief() else ():
-            (workdir / "damaged").mkdir(exist_ok=True)
-            (folder / str(bad)).rename(workdir / "damaged" / f"{bad}-{uuid.uuid4().hex[:8]}")
-        all_agree("moved")
-        return State(tree["step"], tree["variables"], optax.ScaleByAdamState(**tree["adam"]))
-    if damaged:
+    folder = workdir / "checkpoints"
+    tree, damaged = _newest(folder)
+    if tree is None and damaged:
         raise InputError(
             f"No checkpoint in {folder} is whole. Nothing was changed; to start again, use another --workdir."
         )
-    return None
+    if tidy:
+        _set_aside(damaged)
+    return None if tree is None else State(tree["step"], tree["variables"], optax.ScaleByAdamState(**tree["adam"]))
 
 
 def best_variables(workdir: epath.Path) -> tuple[int, Variables] | None:
-    """The step and variables that were best on validation, if the run validated."""
-    for step in saved_steps(workdir / "best"):  # each beat the one before
-        return step, read(workdir / "best" / str(step))["variables"]
-    return None
+    """The step and variables that were best on validation, if the run validated and they are whole."""
+    tree, _ = _newest(workdir / "best")  # each beat the one before
+    return None if tree is None else (int(tree["step"]), tree["variables"])
+
+
+def _newest(folder: epath.Path) -> tuple[dict[str, Any] | None, list[epath.Path]]:
+    """The newest checkpoint that can be read, and those after it that cannot."""
+    tree, damaged = None, []
+    for path in (folder / str(step) for step in saved_steps(folder)):
+        try:
+            tree = read(path)
+            break
+        except InputError as error:
+            say(f"{error}\nGoing on without it.")
+            damaged.append(path)
+    if not all_agree(str(tree and tree["step"])):
+        raise InputError(f"The hosts see different checkpoints in {folder}. They must share the workdir.")
+    return tree, damaged
+
+
+def _set_aside(damaged: list[epath.Path]) -> None:
+    for path in damaged if is_chief() else ():
+        folder = path.parent.parent / "damaged"
+        folder.mkdir(exist_ok=True)
+        (folder / "README").write_text("Checkpoints that could not be read.\n")  # a bucket has no empty folders
+        path.rename(folder / f"{path.parent.name}-{path.name}-{uuid.uuid4().hex[:8]}")
+    all_agree("moved")
 
 
 class Checkpoints:
@@ -93,11 +104,10 @@ class Checkpoints:
             return ocp.CheckpointManager(workdir / name, options=options)
 
         self._workdir, self._checksum = workdir, jax.jit(_checksum)
+        best, damaged = _newest(workdir / "best")
+        _set_aside(damaged)
+        self._record = (0, -np.inf) if best is None else (int(best["step"]), float(best["score"]))
         self._recent, self._best = manager("checkpoints", keep), manager("best", 1)
-        self._record = (0, -np.inf)
-        for step in saved_steps(workdir / "best")[:1]:
-            metadata = json.loads((workdir / "best" / str(step) / "_CHECKPOINT_METADATA").read_text())
-            self._record = step, metadata["custom_metadata"]["score"]
 
     def __enter__(self) -> Self:
         return self
@@ -111,18 +121,19 @@ class Checkpoints:
     def save(self, step: int, state: State) -> None:
         self._save(self._recent, step, {"step": state.step, "variables": state.variables, "adam": state.adam._asdict()})
 
-    def offer_best(self, step: int, variables: Variables, score: float) -> None:
-        """Keeps the variables if they beat the best so far."""
-        if step > self._record[0] and score > self._record[1]:
-            self._save(self._best, step, {"variables": variables}, score=score)
+    def offer_best(self, step: int, state: State, score: float) -> None:
+        """Keeps the state's variables if they beat the best so far."""
+        rounded = state.step * 0 + np.float32(score)  # on the devices, as the step is
+        if step > self._record[0] and float(rounded) > self._record[1]:
+            self._save(self._best, step, {"step": state.step, "variables": state.variables, "score": rounded})
             with self._writing():
                 self._best.wait_until_finished()  # before a later checkpoint can put this step in the past
-            self._record = step, score
+            self._record = step, float(rounded)
 
-    def _save(self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any], **metadata: float) -> None:
+    def _save(self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any]) -> None:
         content = ocp.args.StandardSave({**tree, "checksum": self._checksum(tree)})
         with self._writing():
-            manager.save(step, args=content, force=True, custom_metadata=metadata)
+            manager.save(step, args=content, force=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -45,8 +46,12 @@ def run(
     training = choose("mode", mode, {"train": True, "eval": False, "export": False})
     if training and step is not None:
         raise InputError("--step chooses a checkpoint to evaluate or export; training resumes from the newest.")
-    keep_compiled_programs(config.data.cache)
-    folder = epath.Path(workdir if "://" in str(workdir) else os.path.abspath(workdir))  # noqa: PTH100
+    if "://" in config.data.cache:
+        raise InputError("data.cache must be a local folder. For prepared data in a bucket, set data.shared.")
+    # Only the first host fills the cache, and GPU hosts that compile wait for those that do not.
+    if jax.process_count() == 1 or jax.default_backend() != "gpu":
+        keep_compiled_programs(config.data.cache)
+    folder = epath.Path(workdir if "://" in str(workdir) else Path(workdir).expanduser().absolute())
     config, devices = copy.deepcopy(config), Devices()
     resuming = bool(checkpoints.saved_steps(folder / "checkpoints"))
     if not (resuming or training or config.train.steps == 0):
@@ -64,14 +69,14 @@ def run(
     training = training and (config.train.steps > 0 or resuming)
     with exclusive(folder) if is_chief() else contextlib.nullcontext():
         all_agree("locked")
-        if resuming:
+        if resuming or checkpoints.saved_steps(folder / "best"):
             check_config(folder, config, task.identity() if training else None)
         if training:
             state = _train(task, config, folder, devices, start)
             if int(state.step) < config.train.steps:
                 say(f"Stopped and saved at step {int(state.step)}. The same command goes on from there.")
                 return None
-            last = int(state.step), jax.device_get(devices.jit(lambda x: x)(state.variables)), "last"
+            last = int(state.step), jax.device_get(devices.gather(state.variables)), "last"
             del state
             step, variables, selected = _best(folder) or last
         elif resuming:

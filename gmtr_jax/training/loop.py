@@ -60,9 +60,9 @@ def train(
                 continue
             figures = window.close()
             if validate:
-                result = task.evaluate(state.variables, "validation", held_out=False)
+                result = task.evaluate(devices.gather(state.variables), "validation", held_out=False)
                 figures["validation"] = result.value
-                checkpoints.offer_best(step, state.variables, -result.value if result.lower_is_better else result.value)
+                checkpoints.offer_best(step, state, -result.value if result.lower_is_better else result.value)
             log.write(step, figures)
             progress.set_postfix(loss=f"{figures.get('loss', np.nan):.3f}", refresh=False)
             if save or window.stop:
@@ -94,7 +94,7 @@ class _Window:
             if self._failures == PATIENCE:
                 raise InputError(
                     f"{PATIENCE} steps in a row were not finite, up to step {self._step}. None reached the weights or "
-                    "a checkpoint. Try lower rates, or --config.model.dtype=float32."
+                    "a checkpoint. Try --config.model.dtype=float32, or lower rates in another --workdir."
                 )
         self._pending = metrics
 

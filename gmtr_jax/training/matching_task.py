@@ -55,7 +55,7 @@ class MatchingTask(PairTask):
         )
 
     def batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
-        (pairs, length), drawn = self.training, self.draw(step)[rows]
+        (pairs, length), drawn = self.training, self.draw(step, rows)
         shared = pairs.split.shared_points(drawn, length)
         graphs = build_graph(shared.points, shared.mask, pairs.split.aspects[drawn])
         return MatchingBatch(pairs.split.images(drawn), graphs, shared.partners)

@@ -14,8 +14,10 @@ from gmtr_jax.data.pairs import Pairs, Selection
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import choose
 from gmtr_jax.models import build_model, preprocessing
+from gmtr_jax.training.hosts import all_agree, is_chief
 from gmtr_jax.training.sharding import Devices
 
+_BLOCK = 8
 TABLE_BYTES = 2 * 2**30  # for encoded images; beyond it, some are encoded more than once
 
 
@@ -24,7 +26,7 @@ class PairTask:
         self.config, self.devices = config, devices
         self.on_cpu = jax.default_backend() == "cpu"
         self._sampled = choose("eval.protocol", config.eval.protocol, {"all": False, "sampled": True})
-        self._prepare = functools.cache(functools.partial(catalogue.prepare, config.data))
+        self._prepare = functools.cache(self._prepare_data)
         self._open = functools.cache(self._open_split)
 
     @functools.cached_property
@@ -50,9 +52,16 @@ class PairTask:
         pairs = self.pairs(self.config.data.train_split, held_out=False)
         return pairs, pairs.longest()
 
-    def draw(self, step: int) -> np.ndarray:
-        rng, train = np.random.default_rng([self.config.seed, step]), self.config.train
-        return self.training[0].draw(rng, train.batch_size, train.balance_classes)
+    def draw(self, step: int, rows: np.ndarray, either_way: bool = False) -> np.ndarray:
+        """Those rows of a step's pairs. Each block of rows has its own seed, so a host draws only its own."""
+        train, drawn = self.config.train, np.zeros((self.config.train.batch_size, 2), int)
+        for block in np.unique(rows // _BLOCK).tolist():
+            own = drawn[block * _BLOCK :][:_BLOCK]
+            choice, direction = (np.random.default_rng([self.config.seed, step, use, block]) for use in (0, 1))
+            own[:] = self.training[0].draw(choice, len(own), train.balance_classes)
+            if either_way:
+                direction.permuted(own, axis=1, out=own)
+        return drawn[rows]
 
     def select(self, pairs: Pairs) -> tuple[Selection, str]:
         """The pairs to score, which do not depend on the run's seed, and the name of that protocol."""
@@ -93,6 +102,15 @@ class PairTask:
             table = self.devices.map(encode, inputs, used, size)
             table = jax.tree.map(lambda x: np.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)), table)
             yield chosen, rows, self.devices.place(table)
+
+    def _prepare_data(self, name: str) -> Prepared:
+        """Hosts that may depend on the shared copy wait until the first has put it there."""
+        if self.config.data.shared and not is_chief():
+            all_agree("shared")
+        prepared = catalogue.prepare(self.config.data, name)
+        if self.config.data.shared and is_chief():
+            all_agree("shared")
+        return prepared
 
     def _open_split(self, data: Prepared, name: str) -> Pairs:
         split = Split(data, name, preprocessing(self.config.model), self.config.data.blank)

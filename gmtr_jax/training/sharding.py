@@ -40,6 +40,10 @@ class Devices:
             self.spread(tree, split),
         )
 
+    def gather(self, tree: Any) -> Any:
+        """Arrays that may be split, whole on every device."""
+        return jax.device_put(tree, self.replicated)
+
     def own_rows(self, size: int) -> np.ndarray:
         """The rows of a batch that this host's devices hold, and so the only ones that it loads."""
         parts = self.by_example.addressable_devices_indices_map((size,)).values()

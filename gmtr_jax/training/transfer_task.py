@@ -55,10 +55,9 @@ class TransferTask(PairTask):
             raise InputError(f"eval.threshold is 'box', but not every image of the {split} split has one.")
 
     def batch(self, step: int, rows: np.ndarray) -> TransferBatch:
-        (pairs, length), drawn = self.training, self.draw(step)
-        if pairs.split.listed_partners is None:  # either image may be the source
-            drawn = np.random.default_rng([self.config.seed, step, 1]).permuted(drawn, axis=1)
-        return TransferBatch(pairs.split.images(drawn[rows]), aligned_points(pairs.split, drawn[rows], length))
+        pairs, length = self.training
+        drawn = self.draw(step, rows, either_way=pairs.split.listed_partners is None)
+        return TransferBatch(pairs.split.images(drawn), aligned_points(pairs.split, drawn, length))
 
     def loss(self, variables: Variables, batch: TransferBatch, step: Array) -> Loss:
         (sources, targets, mask), half = batch.points, self.config.model.image_size / 2
