@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
-from matplotlib.colors import to_hex
+from matplotlib.colors import AsinhNorm, to_hex
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from scipy import ndimage
@@ -93,10 +93,11 @@ def draw_kernels(six: Float[np.ndarray, "3 3 k k k k"], four: Float[np.ndarray, 
         (right, four[None, None], "4-D layer"),
     ):
         axes, limit = cell.subplots(*kernels.shape[:2], squeeze=False), np.abs(kernels).max()
+        norm = AsinhNorm(limit / 50, -limit, limit)  # the centre entry dwarfs the rest
         for index in np.ndindex(axes.shape):
             tiles = np.pad(kernels[index].swapaxes(1, 2), [(0, 0), (0, 1)] * 2, constant_values=np.nan)
             shown = axes[index].imshow(
-                tiles.reshape(size * (size + 1), -1)[:-1, :-1], cmap="coolwarm", vmin=-limit, vmax=limit
+                tiles.reshape(size * (size + 1), -1)[:-1, :-1], cmap="coolwarm", norm=norm
             )
             axes[index].set_axis_off()
         cell.colorbar(shown, ax=axes, shrink=0.7)

@@ -70,8 +70,8 @@ def search(problem: Problem, seconds: float, rng: np.random.Generator, starts: S
         return found[:, :size], costs
 
     improve(np.tile(np.arange(size), (chains, 1)), np.zeros(chains, int), 0)  # compiles
-    deadline, population = clock() + seconds, _Population(max(POPULATION, threads * chains // 8), rng)
     champions, moves = [draw(rng)], min(size, 32)  # a short first round shows the speed
+    deadline, population = clock() + seconds, _Population(max(POPULATION, threads * chains // 8), rng)
     with ThreadPoolExecutor(threads) as pool:
         while (began := clock()) < deadline and moves > 0:
             begin = np.array([population.child(draw) for _ in range(threads * chains)]).reshape(threads, chains, size)
