@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
+from gmtr_jax.backbones.adapter import Adapted
 from gmtr_jax.backbones.base import Compute
 from gmtr_jax.backbones.catalogue import load_network, make_network
 from gmtr_jax.backbones.network import Sampled
 from gmtr_jax.backbones.querytrans import QueryTrans
 from gmtr_jax.data.images import Preprocessing
 from gmtr_jax.errors import InputError, choose
+from gmtr_jax.hough.adapted import AdaptedHough
 from gmtr_jax.hough.fixed import FixedHough
 from gmtr_jax.hough.kernels import KINDS
 from gmtr_jax.hough.model import CHMNet
@@ -24,6 +26,7 @@ from gmtr_jax.matching.affinity import CosineAffinity, GatedAffinity
 from gmtr_jax.matching.alignment import AlignmentSolver
 from gmtr_jax.matching.graph import build_graph
 from gmtr_jax.matching.model import Matcher
+from gmtr_jax.matching.partial import PartialAffinity, PartialSolver
 from gmtr_jax.matching.solver import DiscreteSolver, GNNSolver, NoSolver
 from gmtr_jax.matching.spline import SplineRefinement
 from gmtr_jax.matching.transformer import TransformerSolver
@@ -45,6 +48,8 @@ def load_backbone(model: ConfigDict) -> Variables:
         return {}
     settings, variables = load_network(model.backbone, model.image_size)
     model.backbone.update(settings)
+    if model.get("adapter") and variables:
+        return {"frozen": {"backbone": {"weights": variables}}}
     names = ["backbone"] if model.get("share_backbone", True) else ["backbone", "target_backbone"]
     return {collection: dict.fromkeys(names, tree) for collection, tree in variables.items()}
 
@@ -54,7 +59,7 @@ def build_model(model: ConfigDict, platform: str | None = None) -> Any:
     builders: dict[str, Callable[[ConfigDict, Compute], nn.Module]] = {
         "matcher": _matcher,
         "chm": _chm,
-        "fixed_hough": lambda model, compute: FixedHough(make_network(model.backbone, compute), model.image_size),
+        "fixed_hough": _fixed_hough,
         "qap": lambda *_: QAPNetwork(),
     }
     return choose("model.name", model.name, builders)(model, _compute(model, platform))
@@ -74,8 +79,25 @@ def preprocessing(model: ConfigDict) -> Preprocessing:
     return Preprocessing(model.image_size, model.name == "matcher", "bilinear" if model.name == "chm" else "bicubic")
 
 
+def frozen_network(model: ConfigDict) -> Any:
+    """The backbone under a model's adapter."""
+    return make_network(model.backbone, _compute(model, None))
+
+
+def _network(model: ConfigDict, compute: Compute) -> Any:
+    network = make_network(model.backbone, compute)
+    return Adapted(network, model.adapter) if model.adapter else network
+
+
+def _fixed_hough(model: ConfigDict, compute: Compute) -> FixedHough:
+    return (AdaptedHough if model.adapter else FixedHough)(_network(model, compute), model.image_size)
+
+
 def _matcher(model: ConfigDict, compute: Compute) -> Matcher:
-    network, paper = make_network(model.backbone, compute), not model.as_released
+    affinities = {"alignment": CosineAffinity(), "partial": PartialAffinity()}
+    if model.adapter and (model.backbone.name == "querytrans" or model.refinement or model.solver not in affinities):
+        raise InputError("model.adapter needs a plain backbone, no refinement, and the alignment or partial solver.")
+    network, paper = _network(model, compute), not model.as_released
     backbone: nn.Module = Sampled(network, model.earlier_map)
     if model.backbone.name == "querytrans":
         backbone = QueryTrans(network.spec, compute, paper, paper, model.bilinear, model.filter)
@@ -85,11 +107,12 @@ def _matcher(model: ConfigDict, compute: Compute) -> Matcher:
         "discrete": DiscreteSolver(),
         "none": NoSolver(),
         "alignment": AlignmentSolver(model.geometry_weight),
+        "partial": PartialSolver(),
     }
     return Matcher(
         backbone,
         SplineRefinement(model.image_size, compute.dtype) if model.refinement else None,
-        CosineAffinity() if model.solver == "alignment" else GatedAffinity(),
+        affinities.get(model.solver, GatedAffinity()),
         choose("model.solver", model.solver, solvers),
     )
 

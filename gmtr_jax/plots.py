@@ -96,9 +96,7 @@ def draw_kernels(six: Float[np.ndarray, "3 3 k k k k"], four: Float[np.ndarray, 
         norm = AsinhNorm(limit / 50, -limit, limit)  # the centre entry dwarfs the rest
         for index in np.ndindex(axes.shape):
             tiles = np.pad(kernels[index].swapaxes(1, 2), [(0, 0), (0, 1)] * 2, constant_values=np.nan)
-            shown = axes[index].imshow(
-                tiles.reshape(size * (size + 1), -1)[:-1, :-1], cmap="coolwarm", norm=norm
-            )
+            shown = axes[index].imshow(tiles.reshape(size * (size + 1), -1)[:-1, :-1], cmap="coolwarm", norm=norm)
             axes[index].set_axis_off()
         cell.colorbar(shown, ax=axes, shrink=0.7)
         cell.suptitle(title)

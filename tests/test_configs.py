@@ -33,7 +33,7 @@ def unweighted(source, **backbone):
 
 
 def test_every_config_builds_and_the_rows_differ():
-    for name in PLAIN:
+    for name in [*PLAIN, "match_best:voc", "partial_best:spair", "transfer_best:pf_pascal"]:
         assert callable(build_model(unweighted(name).model).apply)
     for data in "voc", "spair", "willow", "willow_small":
         models = {build_model(unweighted(f"{row},{data}").model) for row in ROWS}

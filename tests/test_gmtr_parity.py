@@ -197,7 +197,7 @@ def test_gnn_solver(case):
         solve, ref["probe"], params(arrays)["solver"], ref["affinity_matrix"][order]
     )
     assert_close(found, ref["output"])
-    assert_relatively_close(gradients[1], ref["grad_affinity_matrix"][order])
+    assert_relatively_close(gradients[1].T, ref["grad_affinity_matrix"][order])  # there a row is a receiver
     if case == "square":
         assert_gradients_close(gradients[0], params(ref, "grad.")["solver"])
 

@@ -24,7 +24,7 @@ from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.metrics import auroc
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import initial_state, make_train_step
-from tests.tiny import logged, tiny, tiny_flags
+from tests.tiny import assert_identical, logged, saved, tiny, tiny_flags
 
 
 @pytest.fixture
@@ -37,14 +37,6 @@ def quick(monkeypatch):
     """Leaves out the pictures and the StableHLO program, which take most of a tiny run's time."""
     monkeypatch.setattr(MatchingTask, "plots", lambda *_: {})
     monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
-
-
-def saved(folder, step):
-    return checkpoints.read(epath.Path(folder) / "checkpoints" / str(step))
-
-
-def assert_identical(first, second):
-    jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
 def on_steps(monkeypatch, steps, change):

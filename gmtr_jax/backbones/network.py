@@ -69,7 +69,7 @@ class Network(nn.Module):
 class Sampled(nn.Module):
     """Describes each point by samples of a network's two maps, whose cells have unit length."""
 
-    network: Network
+    network: Any  # a `Network`, or an adapted one
     earlier: bool = True  # without, only the last map
 
     def setup(self) -> None:

@@ -69,7 +69,10 @@ def _on_images(data: str, backbone: str, weights: str, **sections: dict[str, Any
                 "epsilon": placeholder(float),
             }
         },
-        train={"balance_classes": True},  # draw a class and then a pair, rather than any pair
+        train={
+            "balance_classes": True,  # draw a class and then a pair, rather than any pair
+            "group_size": 4,  # with an adapter, a batch row is this many images of a class, with all their pairs
+        },
         eval={"protocol": "all", "pairs_per_class": 1000},  # "sampled": that many seeded pairs a class
     )
     config.update(sections)
@@ -86,12 +89,15 @@ def matching(data: str) -> ConfigDict:
         "filter": True,  # QueryTrans: a key token attends only to the cells under its patch
         "earlier_map": True,  # other backbones: sample an earlier feature map beside the last
         "refinement": True,  # the spline layers, which the paper calls positional encoding
-        "solver": "transformer",  # or "gnn", "discrete", "none", "alignment"
+        "solver": "transformer",  # or "gnn", "discrete", "none", "alignment", "partial"
         "geometry_weight": 0.45,  # "alignment" only: against the cosine of the features
+        "adapter": 0,  # if set, the backbone is frozen, and an adapter of this width is trained on its last map
     }
     train = {"loss": "permutation"}  # or "entropy_permutation", or "hamming" for the discrete solver
     config = _on_images(data, "querytrans", "google/vit-base-patch16-224", model=model, train=train)
     config.data.min_points = 3
+    config.data.unfiltered = False  # keep the points that only one image has, and report F1
+    config.data.outliers = 0  # random points to add to each image
     return config.lock()
 
 
@@ -131,8 +137,16 @@ def chm(data: str) -> ConfigDict:
 
 def fixed_hough(data: str) -> ConfigDict:
     """What `gmtr_jax.transfer` uses without a model."""
-    config = _transfer(data, "vit", "facebook/dinov2-small", {"name": "fixed_hough", "image_size": 448})
+    config = _transfer(data, "vit", "facebook/dinov2-small", {"name": "fixed_hough", "image_size": 448, "adapter": 0})
     config.train.steps = 0
+    return config
+
+
+def adapted(config: ConfigDict, steps: int) -> ConfigDict:
+    """A training-free model's config, changed to train an adapter. That is all of the backbone that learns."""
+    config.model.adapter = 64
+    config.train.update(steps=steps, batch_size=2, rate=4e-3, backbone_rate=4e-3, log_every=50, checkpoint_every=1000)
+    config.train.halve_after = tuple(round(steps * share) for share in (0.4, 0.65, 0.8, 0.9))
     return config
 
 

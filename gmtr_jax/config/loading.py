@@ -18,6 +18,9 @@ _AT_LEAST = {
     "data.min_points": 1,
     "data.largest": 4,
     "data.turn": 0,
+    "data.outliers": 0,
+    "model.adapter": 0,
+    "train.group_size": 2,
     "model.image_size": 1,
     "train.steps": 0,
     "train.batch_size": 1,
@@ -64,9 +67,9 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
     return flatten_dict(config.to_dict(), sep=".")
 
 
-def shipped(name: str) -> ConfigDict:
+def shipped(name: str, argument: str = "") -> ConfigDict:
     """A shipped config, for another to build on."""
-    return load_config(str(_shipped_path(name)))[1]
+    return load_config(f"{_shipped_path(name)}:{argument}")[1]
 
 
 def choices(argument: str, *options: Collection[str]) -> list[str]:

@@ -46,7 +46,7 @@ class Prepared:
 class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
     """Prepares a data set from its original files, once for each state of those files."""
 
-    VERSION = tfds.core.Version("1.0.0")
+    VERSION = tfds.core.Version("1.1.0")
     LAYOUT: ClassVar[Layout | None] = None
     LISTS_PAIRS: ClassVar[bool] = False  # otherwise any two records of a category are a pair
     THRESHOLD: ClassVar[str] = "box"  # what its PCK is usually relative to

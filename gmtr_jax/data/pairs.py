@@ -56,6 +56,12 @@ class Pairs:
                 return np.array(found)
         raise self._none_usable()
 
+    def draw_group(self, rng: np.random.Generator, size: int, balanced: bool) -> Int[np.ndarray, " size"]:
+        """A usable pair, and more images that its first is paired with. They repeat only if there are too few."""
+        (pair,), partners = self.draw(rng, 1, balanced), self.split.listed_partners
+        pool = self._members[self.split.category[pair[0]]] if partners is None else partners[pair[0]]
+        return np.resize(np.concatenate([pair, rng.permutation(np.setdiff1d(pool, pair))]), size)
+
     def difficulty(self, pairs: Int[np.ndarray, "pairs 2"]) -> Int[np.ndarray, "pairs 4"] | None:
         """Each pair's `DIFFICULTIES`, if the data set gives them."""
         partners, labels = self.split.listed_partners, self.split.difficulty

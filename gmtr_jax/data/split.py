@@ -12,6 +12,7 @@ from gmtr_jax.data.builder import Prepared
 from gmtr_jax.data.images import Frame, Preprocessing, decode, opened
 
 CACHE_BYTES = 2 * 2**30
+FIRST_OUTLIER = 2**24  # labels from here on are those of added points, each its own
 
 
 class PairPoints(NamedTuple):
@@ -26,8 +27,10 @@ class PairPoints(NamedTuple):
 class Split:
     """The images of one split, with their points in the model's frame, padded to the longest."""
 
-    def __init__(self, data: Prepared, name: str, preprocessing: Preprocessing, blank: bool = False) -> None:
-        """`blank` replaces every image by grey: the control that shows what geometry alone achieves."""
+    def __init__(
+        self, data: Prepared, name: str, preprocessing: Preprocessing, blank: bool = False, outliers: int = 0
+    ) -> None:
+        """`blank` replaces every image by grey. Each image gets `outliers` more points, at seeded random places."""
         self.name, self.preprocessing, self._blank = name, preprocessing, blank
         self._examples = data.examples(name)
         examples: list[dict[str, Any]] = [{**self._examples[i], "image": None} for i in range(len(self._examples))]
@@ -42,16 +45,19 @@ class Split:
         self.difficulty = [example["difficulty"] for example in examples]
         self.listed_partners = [example["partners"] for example in examples] if data.lists_pairs else None
 
-        self.max_points = max(1, *(len(example["points"]) for example in examples))
+        self.max_points = max(1, *(len(example["points"]) for example in examples)) + outliers
         self.points = np.zeros((len(examples), self.max_points, 2), np.float32)
         self.labels = np.full((len(examples), self.max_points), -1, np.int32)
         label_numbers: dict[bytes, int] = {}
         for i, example in enumerate(examples):
-            # Shuffled, so that a model that cannot tell points apart gains nothing from their order.
-            order = np.random.default_rng(i).permutation(len(example["points"]))
+            rng, count = np.random.default_rng(i), len(example["points"]) + outliers
+            order = rng.permutation(count)  # so that a model that cannot tell points apart gains nothing from it
             numbers = [label_numbers.setdefault(label, len(label_numbers)) for label in example["labels"]]
-            self.points[i, : len(order)] = self.frames[i].to_model(example["points"][order])
-            self.labels[i, : len(order)] = np.array(numbers)[order]
+            added = rng.uniform(0, preprocessing.size, (outliers, 2))
+            self.points[i, :count] = np.concatenate([self.frames[i].to_model(example["points"]), added])[order]
+            self.labels[i, :count] = np.concatenate([numbers, FIRST_OUTLIER + i * outliers + np.arange(outliers)])[
+                order
+            ]
         self._pixels = functools.lru_cache(CACHE_BYTES // (3 * preprocessing.size**2))(self.picture)
 
     def __len__(self) -> int:
@@ -66,14 +72,14 @@ class Split:
         chunks = np.array_split(pairs, 1 + len(pairs) * self.max_points**2 // 2**24)
         return np.concatenate([_same(self.labels[chunk]).sum((1, 2)) for chunk in chunks])
 
-    def shared_points(self, pairs: Int[np.ndarray, "pairs 2"], length: int) -> PairPoints:
-        """The "intersection" protocol: each pair keeps the points that both its images have."""
+    def shared_points(self, pairs: Int[np.ndarray, "pairs 2"], length: int, unfiltered: bool = False) -> PairPoints:
+        """The "intersection" protocol: each pair keeps the points that both its images have. Or else all."""
         same = _same(self.labels[pairs])
-        shared = np.stack([same.any(2), same.any(1)], 1)
+        shared = self.labels[pairs] >= 0 if unfiltered else np.stack([same.any(2), same.any(1)], 1)
         slots = np.argsort(~shared, axis=-1, kind="stable")[..., :length]
         mask = np.take_along_axis(shared, slots, -1)
         same = _same(self.labels[pairs[..., None], slots])
-        partners = np.where(mask[:, 0], same.argmax(2), -1)
+        partners = np.where(same.any(2), same.argmax(2), -1)
         points = self.points[pairs[..., None], slots] * mask[..., None]
         return PairPoints(slots.astype(np.int32), points, mask, partners.astype(np.int32))
 

@@ -40,7 +40,8 @@ def _record(image: Path, category: str) -> Record:
 class Willow(KeypointBuilder):
     """Five classes with ten points each. The first 20 photos of a class, by name, are for training.
 
-    A third split, `not_in_pf_willow`, is for training a model that will be tested on PF-WILLOW.
+    `not_in_pf_willow` is for training a model that will be tested on PF-WILLOW. `tuning_train` and `tuning_test`
+    part each class's training photos 13 to 7, for choosing settings.
     """
 
     THRESHOLD = "extent"
@@ -65,4 +66,8 @@ class Willow(KeypointBuilder):
             train += records[:TRAINING_IMAGES]
             test += records[TRAINING_IMAGES:]
         apart = [record for record in train + test if record.name not in _IN_PF_WILLOW]
-        return {"train": train, "test": test, "not_in_pf_willow": apart}
+        tuning = {
+            name: [record for i, record in enumerate(train) if (i % TRAINING_IMAGES >= 13) == held_out]
+            for name, held_out in (("tuning_train", False), ("tuning_test", True))
+        }
+        return {"train": train, "test": test, "not_in_pf_willow": apart, **tuning}

@@ -1,6 +1,7 @@
 """Keypoint transfer that needs no training: one fixed Hough kernel on the correlation of strong features."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -48,13 +49,13 @@ class FixedHough(nn.Module):
     ) -> Float[Array, "batch side side c"]:
         return unit(self.backbone(images, train).last)
 
-    def field(self, source: Array, target: Array) -> Float[Array, "batch cells cells"]:
-        """The score of every match."""
+    def field(self, source: Array, target: Array) -> Any:
+        """The score of every match, as [batch, cells, cells]."""
         correlation = nn.relu(jnp.einsum("byxc,bvuc->byxvu", source, target, precision="highest")) ** 3
         cells = source.shape[1] ** 2
         return mutual_filter(jnp.maximum(hough_conv(correlation, fixed_kernel()), 1e-9).reshape(-1, cells, cells))
 
-    def locate(self, field: Array, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]) -> Transfer:
+    def locate(self, field: Any, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]) -> Transfer:
         stride = self.image_size / math.isqrt(field.shape[-1])
         found = jnp.vectorize(_locate, signature="(s,t),(n,2),(n)->(n,2),(n)")(field, points / stride, mask)
         return Transfer(found[0] * stride, found[1])

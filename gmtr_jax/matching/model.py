@@ -73,4 +73,7 @@ def decide(solution: Solution, mask: Array | np.ndarray) -> tuple[Any, Any]:
         xp.exp(solution.log_probs) if x is None else x for x in (solution.scores, solution.confidence)
     )
     partners = hungarian(scores, mask[:, 0], mask[:, 1]) if solution.partners is None else solution.partners
-    return partners, confidence.sum(-1, where=partners[..., None] == xp.arange(scores.shape[-1]))
+    chosen = partners[..., None] == xp.arange(scores.shape[-1])
+    if solution.worthwhile is not None:
+        chosen &= solution.worthwhile
+    return xp.where(chosen.any(-1), partners, -1), confidence.sum(-1, where=chosen)

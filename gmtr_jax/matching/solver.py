@@ -23,6 +23,7 @@ class Solution(NamedTuple):
     # What rounding maximises, and how sure each match is, where these are not the probabilities.
     scores: Float[Array, "*batch n1 n2"] | None = None
     confidence: Float[Array, "*batch n1 n2"] | None = None
+    worthwhile: Bool[Array, "*batch n1 n2"] | None = None  # rounding drops the other matches
 
 
 class NetworkSolver(nn.Module):

@@ -17,6 +17,7 @@ from gmtr_jax.inference.export import model_section, read_export, write_export
 from gmtr_jax.models import RUNTIME_SETTINGS, Variables, load_backbone
 from gmtr_jax.plots import save_figure
 from gmtr_jax.training import checkpoints
+from gmtr_jax.training.adapter_task import AdapterTask
 from gmtr_jax.training.hosts import all_agree, is_chief, say
 from gmtr_jax.training.logs import report, results
 from gmtr_jax.training.loop import train
@@ -28,7 +29,7 @@ from gmtr_jax.training.task import Task
 from gmtr_jax.training.transfer_task import TransferTask
 from gmtr_jax.training.workdir import check_config, exclusive, save_config, saved_config
 
-TASKS: dict[str, Callable[[ConfigDict, Devices], Task]] = {
+TASKS: dict[str, Callable[[ConfigDict, Devices], Any]] = {
     "matcher": MatchingTask,
     "chm": TransferTask,
     "fixed_hough": TransferTask,
@@ -64,6 +65,7 @@ def run(
 
     start = _adopt_export(config, folder if resuming else None)
     task = choose("model.name", config.model.name, TASKS)(config, devices)
+    task = AdapterTask(task) if config.model.get("adapter") else task
     if mode != "export":
         task.require(config.eval.split, held_out=True)
     training = training and (config.train.steps > 0 or resuming)
@@ -150,6 +152,8 @@ def _train(task: Task, config: ConfigDict, folder: epath.Path, devices: Devices,
     del saved
     if is_chief():
         save_config(folder, config, task.identity())
+    if isinstance(task, AdapterTask) and state.step < settings.steps:
+        task.cache_maps(state.variables)
     return train(task, state, settings, devices, folder, validating)
 
 

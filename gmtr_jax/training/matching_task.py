@@ -35,11 +35,15 @@ class MatchingBatch(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """For each point that a pair's first image shares with its second. Padding has no true partner."""
+    """For each point that a pair's first image keeps. Padding has no partner, found or true."""
 
     found: Int[np.ndarray, "pairs n"]
     truth: Int[np.ndarray, "pairs n"]
     confidence: np.ndarray
+
+
+def _mean(per_class: dict[str, float]) -> float:
+    return float(np.mean([*per_class.values()]))
 
 
 class MatchingTask(PairTask):
@@ -49,6 +53,9 @@ class MatchingTask(PairTask):
         self._entropy = choose("train.loss", config.train.loss, entropies)
         if config.train.steps and (config.train.loss == "hamming") != (config.model.solver == "discrete"):
             raise InputError("train.loss=hamming and model.solver=discrete go together, and with nothing else.")
+        self._unfiltered = config.data.unfiltered
+        if config.data.outliers and not self._unfiltered:
+            raise InputError("data.outliers needs data.unfiltered, or the filter would remove them.")
         self._encode, self._match = (
             devices.jit(self.encode, static_argnums=0),
             devices.jit(self.match, static_argnums=0),
@@ -56,7 +63,7 @@ class MatchingTask(PairTask):
 
     def batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
         (pairs, length), drawn = self.training, self.draw(step, rows)
-        shared = pairs.split.shared_points(drawn, length)
+        shared = pairs.split.shared_points(drawn, length, self._unfiltered)
         graphs = build_graph(shared.points, shared.mask, pairs.split.aspects[drawn])
         return MatchingBatch(pairs.split.images(drawn), graphs, shared.partners)
 
@@ -64,7 +71,7 @@ class MatchingTask(PairTask):
         (solution, affinities), updated = self.model.apply(variables, *batch[:2], True, mutable="batch_stats")
         rows, cols = sides(batch.graphs.mask)
         target = batch.partners[..., None] == jnp.arange(cols.shape[-1])
-        metrics = {"accuracy": 100 * (solution.log_probs.argmax(-1) == batch.partners).mean(where=rows)}
+        metrics = {"accuracy": 100 * (solution.log_probs.argmax(-1) == batch.partners).mean(where=batch.partners >= 0)}
         if self.config.train.loss == "hamming":
             return Loss(black_box_loss(affinities, *sides(batch.graphs), target), len(target), metrics, updated)
         value = permutation_loss(solution.log_probs, target, rows, cols, self._entropy * entropy_schedule(step))
@@ -74,19 +81,33 @@ class MatchingTask(PairTask):
         candidates = self.pairs(split, held_out)
         (pairs, left_out), protocol = self.select(candidates)
         found, truth, confidence = self.predict(variables, candidates.split, pairs)
-        per_class = class_means(candidates.split, pairs, (found == truth).mean(1, where=truth >= 0))
+        right, answered, partnered = (found == truth) & (truth >= 0), found >= 0, truth >= 0
         details = {
             "data": self.data(held_out).name,
             "pairs_left_out": left_out,
-            "confidence_auroc": auroc(confidence[truth >= 0], (found == truth)[truth >= 0]),
+            "confidence_auroc": auroc(confidence[answered], right[answered]),
         }
-        protocol += "; shared points only; mean over classes"
-        return Result("accuracy", float(np.mean([*per_class.values()])), per_class, len(pairs), protocol, details)
+
+        def by_class(counts: np.ndarray) -> dict[str, float]:
+            return class_means(candidates.split, pairs, right.sum(1) / np.maximum(counts, 1))
+
+        metric, per_class, points = "accuracy", by_class(partnered.sum(1)), "shared points only"
+        if self._unfiltered:
+            details |= {"precision": _mean(by_class(answered.sum(1))), "recall": _mean(per_class)}
+            metric, per_class = "F1", by_class((answered.sum(1) + partnered.sum(1)) / 2)
+            points = f"all points, and {self.config.data.outliers} random outliers in each image"
+        return Result(
+            metric, _mean(per_class), per_class, len(pairs), f"{protocol}; {points}; mean over classes", details
+        )
 
     def plots(self, variables: Variables, split: str) -> dict[str, Figure]:
         candidates = self.pairs(split, held_out=True)
         images, pairs = candidates.split, self.examples(candidates, 6)
-        points = images.shared_points(pairs, images.max_points).points * PICTURE_SIZE / images.preprocessing.size
+        points = (
+            images.shared_points(pairs, images.max_points, self._unfiltered).points
+            * PICTURE_SIZE
+            / images.preprocessing.size
+        )
         panels = []
         for pair, (a, b), found, truth, _ in zip(pairs, points, *self.predict(variables, images, pairs), strict=True):
             right, drawn = found == truth, found >= 0
@@ -100,18 +121,20 @@ class MatchingTask(PairTask):
         answers = Answers(np.full(shape, -1, np.int16), np.full(shape, -1, np.int16), np.zeros(shape, np.float32))
         # Where no pair drops a point, an image has one graph, and the costly spline layers too run once for it.
         real = split.labels >= 0
-        whole = bool((split.shared_counts(pairs)[:, None] == real.sum(1)[pairs]).all())
+        counts = real.sum(1)[pairs]
+        kept = counts if self._unfiltered else split.shared_counts(pairs)[:, None]
+        whole = bool((kept == counts).all())
 
         def inputs(indices: np.ndarray) -> tuple[np.ndarray, Graph]:
             return split.images(indices), build_graph(split.points[indices], real[indices])
 
         for group, rows, table in self.encoded(functools.partial(self._encode, whole, variables), inputs, split, pairs):
             # The solver's work grows with the square of the padding, so pairs are batched by size.
-            lengths = np.minimum(-(-split.shared_counts(pairs[group]) // 8) * 8, split.max_points)
+            lengths = np.minimum(-(-kept[group].max(1) // 8) * 8, split.max_points)
             for length in np.unique(lengths).tolist():
 
                 def make_batch(items: np.ndarray, length: int = length) -> tuple[np.ndarray, np.ndarray, Graph]:
-                    shared = split.shared_points(items[:, 0], length)
+                    shared = split.shared_points(items[:, 0], length, self._unfiltered)
                     return (
                         items[:, 1],
                         shared.slots,
@@ -123,7 +146,7 @@ class MatchingTask(PairTask):
                 for part in np.array_split(alike, -(-len(alike) * length**2 // _SCORES_AT_ONCE)):
                     chosen, match = group[part], functools.partial(self._match, whole, variables, table)
                     solution = self.devices.map(match, make_batch, np.stack([pairs[chosen], rows[part]], 1), size)
-                    shared = split.shared_points(pairs[chosen], length)
+                    shared = split.shared_points(pairs[chosen], length, self._unfiltered)
                     answers.found[chosen, :length], answers.confidence[chosen, :length] = decide(solution, shared.mask)
                     answers.truth[chosen, :length] = shared.partners
         return answers

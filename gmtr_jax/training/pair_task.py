@@ -50,7 +50,7 @@ class PairTask:
     def training(self) -> tuple[Pairs, int]:
         """The training pairs, and one padded length for all their batches, so that the step compiles once."""
         pairs = self.pairs(self.config.data.train_split, held_out=False)
-        return pairs, pairs.longest()
+        return pairs, pairs.split.max_points if self.config.data.get("unfiltered") else pairs.longest()
 
     def draw(self, step: int, rows: np.ndarray, either_way: bool = False) -> np.ndarray:
         """Those rows of a step's pairs. Each block of rows has its own seed, so a host draws only its own."""
@@ -113,7 +113,9 @@ class PairTask:
         return prepared
 
     def _open_split(self, data: Prepared, name: str) -> Pairs:
-        split = Split(data, name, preprocessing(self.config.model), self.config.data.blank)
+        split = Split(
+            data, name, preprocessing(self.config.model), self.config.data.blank, self.config.data.get("outliers", 0)
+        )
         return Pairs(split, self.config.data.min_points)
 
 

@@ -89,7 +89,7 @@ def _accumulate(task: Task, variables: Variables, batch: Any, step: Array, parts
 
     # Part k is rows k, k + parts, ..., so every row stays on its device.
     split = jax.tree.map(lambda x: x.reshape(len(x) // parts, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-    others = {name: tree for name, tree in variables.items() if name != "params"}
+    others = {name: tree for name, tree in variables.items() if name == "batch_stats"}
     (total, updated), losses = jax.lax.scan(add, (optax.tree.zeros_like(variables["params"]), others), split)
     count = jnp.maximum(jnp.sum(losses.weight), 1)
     value, metrics = jax.tree.map(lambda x: (x * losses.weight).sum() / count, (losses.value, losses.metrics))

@@ -1,0 +1,22 @@
+"""The most accurate transfer model here: a trained adapter on frozen DINOv2, under Hough voting.
+
+    python -m experiments.main --config=configs/transfer_best.py[:willow|spair|pf_pascal|custom]
+
+On Willow it trains on the photos that are not in PF-WILLOW, where it was tuned, and tests there; see
+docs/recipes.md. Not yet run on SPair-71k or PF-PASCAL.
+"""
+
+from ml_collections import ConfigDict
+
+from gmtr_jax.config import adapted, fixed_hough
+from gmtr_jax.config.loading import choices
+
+STEPS = {"willow": 1000, "custom": 1000, "spair": 20_000, "pf_pascal": 10_000}
+
+
+def get_config(argument: str = "willow") -> ConfigDict:
+    (data,) = choices(argument, STEPS)
+    config = adapted(fixed_hough(data), STEPS[data])
+    if data == "willow":
+        config.data.update(train_split="not_in_pf_willow", test_name="pf_willow")
+    return config

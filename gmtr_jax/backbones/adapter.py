@@ -1,0 +1,53 @@
+"""A small trained network on a frozen backbone, whose maps then need computing only once a run."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, UInt8
+
+from gmtr_jax.backbones.base import FeatureMaps
+from gmtr_jax.backbones.network import Network
+from gmtr_jax.ops import unit
+
+SHARPNESS = 20.0  # turns the cosine of two descriptors into a logit
+
+
+class Adapter(nn.Module):
+    """Projects each cell, then lets it see its surroundings through three dilated, separable convolutions."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, maps: Float[Array, "*batch rows cols channels"]) -> Float[Array, "*batch rows cols width"]:
+        """The cells of both the input and the output have unit length."""
+        *_, rows, cols, channels = maps.shape
+        project = nn.Dense(self.width, kernel_init=nn.initializers.orthogonal(), name="project")
+        x = project(maps.reshape(-1, channels) * channels**0.5).reshape(-1, rows, cols, self.width)
+        for reach in 1, 2, 4:
+            taps = self.param(f"taps{reach}", nn.initializers.normal(0.3), (3, 3, self.width))
+            wide = jnp.pad(x, [(0, 0), (reach, reach), (reach, reach), (0, 0)], "edge")
+            # Shifted sums: on a CPU, the gradient of a depthwise convolution is far slower.
+            near = sum(wide[:, i * reach :, j * reach :][:, :rows, :cols] * taps[i, j] for i, j in np.ndindex(3, 3))
+            hidden = nn.relu(nn.Dense(self.width, name=f"mix{reach}")(jnp.reshape(near, (-1, self.width))))
+            x += nn.Dense(self.width, kernel_init=nn.initializers.zeros, name=f"out{reach}")(hidden).reshape(x.shape)
+        return unit(x).reshape(*maps.shape[:-1], self.width)
+
+
+class Adapted(nn.Module):
+    """A network's last map, through an `Adapter`. The network's variables are in the collection "frozen"."""
+
+    inner: Network
+    width: int
+
+    BATCH_NORM: ClassVar[bool] = False
+
+    @nn.compact
+    def __call__(self, images: UInt8[Array, "batch h w 3"], train: bool = False) -> FeatureMaps:
+        network = self.inner.clone(parent=None, name=None)
+        frozen = self.variable("frozen", "weights", lambda: network.init(self.make_rng("params"), images))
+        maps = FeatureMaps(*network.apply(frozen.value, images))
+        adapted = Adapter(self.width, name="adapter")(unit(maps.last))
+        return FeatureMaps(adapted, adapted, maps.summary)
