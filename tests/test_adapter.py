@@ -45,7 +45,7 @@ def test_the_transfer_export_finds_its_own_points(trained):
 def test_f1_is_that_of_the_apis_answers(trained):
     config, (settings, variables) = tiny("partial_best"), read_export(trained("partial_best"))
     config.model.update(settings.to_dict())
-    variables["params"]["affinity"]["eagerness"]["bias"] -= 0.2  # so brief a training leaves no point alone yet
+    variables["params"]["affinity"]["eagerness"]["bias"] -= 0.4  # so brief a training leaves no point alone yet
     model, task = Model(settings, variables), MatchingTask(config, Devices())
     candidates, examples = task.pairs("test", True), task.data(True).examples("test")
     split, scores, alone = candidates.split, [], 0

@@ -28,6 +28,8 @@ def hungarian(
     rows, cols = matrix_masks(xp, scores.shape, row_mask, col_mask)
     if scores.size == 0:
         return xp.full(scores.shape[:-1], -1, np.int32)
+    if not traced and np.isfinite(scores).all():
+        return _solve_on_host(np.negative(scores, dtype=float), rows, cols)
 
     scores = jax.lax.stop_gradient(scores).astype(jnp.result_type(float)) if traced else scores.astype(float)
     valid = rows[..., :, None] & cols[..., None, :]

@@ -1,9 +1,11 @@
 """Masked Sinkhorn normalisation in log space."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float
 
@@ -26,7 +28,7 @@ def sinkhorn(
     valid points (the rows, on a tie) goes first, and its points sum to 1 in the limit. Dummy points
     absorb the surplus of the other side, whose points sum to at most 1.
     """
-    return jnp.exp(log_sinkhorn(scores, row_mask, col_mask, tau=tau, steps=steps))
+    return _call(scores, row_mask, col_mask, tau, steps, log=False)
 
 
 def log_sinkhorn(
@@ -38,16 +40,21 @@ def log_sinkhorn(
     steps: int = 20,
 ) -> Float[Array, "*batch rows cols"]:
     """The logarithm of `sinkhorn`, computed without underflow. Masked entries are -inf."""
+    return _call(scores, row_mask, col_mask, tau, steps, log=True)
+
+
+def _call(scores: Any, row_mask: Any, col_mask: Any, tau: float, steps: int, log: bool) -> Array:
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     if isinstance(tau, int | float) and not tau > 0:
         raise ValueError(f"tau must be positive, not {tau}")
-    scores = jnp.asarray(scores)
-    return _log_sinkhorn(scores, *matrix_masks(jnp, scores.shape, row_mask, col_mask), tau, steps)
+    arrays = (x if isinstance(x, np.ndarray | Array | None) else jnp.asarray(x) for x in (scores, row_mask, col_mask))
+    return _sinkhorn(*arrays, tau=tau, steps=steps, log=log)
 
 
-@functools.partial(jax.jit, static_argnames="steps")
-def _log_sinkhorn(scores: Array, row_mask: Array, col_mask: Array, tau: float, steps: int) -> Array:
+@functools.partial(jax.jit, static_argnames=("steps", "log"))  # all of it: a small problem costs less than a dispatch
+def _sinkhorn(scores: Array, rows: Array | None, cols: Array | None, tau: float, steps: int, log: bool) -> Array:
+    row_mask, col_mask = matrix_masks(jnp, scores.shape, rows, cols)
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
     valid = row_mask[..., :, None] & col_mask[..., None, :]
     logits = jnp.clip(jnp.where(valid, scores, 0) / tau, -_LARGEST, _LARGEST)
@@ -71,7 +78,7 @@ def _log_sinkhorn(scores: Array, row_mask: Array, col_mask: Array, tau: float, s
     # Unrolling saves an accelerator its loop overhead; on a CPU it only slows the compiler.
     unroll = jax.default_backend() != "cpu"
     logits, _ = jax.lax.scan(two_steps, logits, jnp.arange(0, steps + 1, 2), unroll=unroll)
-    return logits[..., :-1, :-1]
+    return (logits if log else jnp.exp(logits))[..., :-1, :-1]
 
 
 def _normalise(logits: Array, mass: Array, axis: int, enabled: Array) -> Array:
