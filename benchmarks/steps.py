@@ -60,7 +60,7 @@ def inference(task: Any, state: State, pairs: int) -> float:
 
 def real_loop(task: Any, config: ConfigDict, state: State) -> float:
     """Milliseconds a step of the trainer on the generated data, once it has warmed up."""
-    every = 2 if task.on_cpu else 100
+    every = 1 if task.on_cpu else 100
     config.train.update(steps=int(state.step) + 4 * every, log_every=every, checkpoint_every=10**6)
     with tempfile.TemporaryDirectory() as folder:
         train(task, state, config.train, task.devices, epath.Path(folder), validating=False)
