@@ -1,4 +1,4 @@
-"""GMTR on SPair-71k with 512 pairs a step, for a TPU slice or a GPU cluster of up to 512 devices.
+"""GMTR on SPair-71k with 512 pairs a step, for a TPU slice or a GPU cluster of about 8 to 32 devices.
 
     python -m experiments.main --config=configs/spair_pod.py --distributed --workdir=gs://BUCKET/spair
 
