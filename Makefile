@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/python -m experiments.main --config=configs/quickstart.py
 
 test: .venv/ready
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: .venv/ready
 	$(BIN)/ruff check .
