@@ -2,7 +2,7 @@
 
     python -m experiments.main --config=configs/willow_small.py
 
-Expect 87 to 96% accuracy, by seed, in about 4 minutes on 2 CPU cores; see docs/results.md.
+Expect 87 to 96% accuracy, by seed, in about 5 minutes on 2 CPU cores; see docs/results.md.
 """
 
 from ml_collections import ConfigDict
