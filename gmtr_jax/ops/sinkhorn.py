@@ -108,9 +108,9 @@ def _scan(step: Callable[[Any, Array], tuple[Any, None]], state: Any, numbers: A
 
 def _normalise(logits: Array, mass: Array, axis: int, enabled: Array) -> Array:
     """Makes the enabled lines of `exp(logits)` sum to `mass` along `axis`."""
-    shifted = logits - jnp.where(enabled, jax.lax.stop_gradient(logits.max(axis, keepdims=True)), 0)
-    total = jnp.exp(jnp.minimum(shifted, 1)).sum(axis, keepdims=True)  # the bound only acts if disabled
-    return shifted - jnp.log(jnp.where(enabled, total, 1) / jnp.where(enabled, mass, 1))
+    top = jax.lax.stop_gradient(jnp.nan_to_num(logits.max(axis, keepdims=True)))  # a masked line has only -inf
+    total = jnp.exp(logits - top).sum(axis, keepdims=True)
+    return logits - jnp.where(enabled, top, 0) - jnp.log(jnp.where(enabled, total, 1) / jnp.where(enabled, mass, 1))
 
 
 def _rescale(matrix: Array, factors: dict[int, Array], mass: Array, axis: int, enabled: Array) -> dict[int, Array]:
