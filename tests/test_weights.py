@@ -4,6 +4,7 @@ import os
 import pickle
 import zipfile
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 from gmtr_jax import InputError, config
 from gmtr_jax.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Compute
+from gmtr_jax.backbones.batch_norm import BatchNorm
 from gmtr_jax.backbones.catalogue import load_network, make_network
 from gmtr_jax.backbones.tensor_files import read_tensors
 from gmtr_jax.backbones.transformer import Transformer
@@ -136,3 +138,20 @@ def test_absent_and_damaged_files_are_named(tmp_path):
     (tmp_path / "cut.pth").write_bytes((WEIGHTS / "mae.pth").read_bytes()[:2000])
     with pytest.raises(InputError, match=r"cut\.pth is not a readable"):
         network("vit", tmp_path / "cut.pth", 12)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_batch_norm_has_flaxs_values_statistics_and_gradients(train):
+    rng = np.random.default_rng(0)
+    (x, probe), (scale, bias, mean, var) = rng.normal(3, 2, (2, 3, 4, 5, 6)), rng.uniform(0.5, 2, (4, 6))
+
+    def outcome(norm):
+        def forward(params, x):
+            variables = {"params": params, "batch_stats": {"mean": mean, "var": var}}
+            return norm.apply(variables, x, mutable="batch_stats")
+
+        y, pull_back, statistics = jax.vjp(forward, {"scale": scale, "bias": bias}, x, has_aux=True)
+        return y, pull_back(np.float32(probe)), statistics
+
+    found, expected = jax.jit(lambda: (outcome(BatchNorm(train)), outcome(nn.BatchNorm(not train, momentum=0.9))))()
+    jax.tree.map(assert_relatively_close, found, expected)

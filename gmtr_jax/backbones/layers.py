@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gmtr_jax.backbones.base import Compute
+from gmtr_jax.backbones.batch_norm import BatchNorm
 
 
 def gelu(x: Array) -> Array:
@@ -48,8 +49,7 @@ class Layers(nn.Module):
 
     @nn.nowrap
     def batch_norm(self, name: str, x: Array) -> Array:
-        """Under `jit` the statistics are those of the whole batch, however it is split over devices."""
-        return nn.BatchNorm(not self.train, momentum=0.9, epsilon=1e-5, dtype=x.dtype, name=name)(x)
+        return BatchNorm(self.train, name=name)(x)
 
     @nn.nowrap
     def layer_norm(self, name: str, x: Array) -> Array:
