@@ -73,9 +73,13 @@ def downloaded():
 
 @pytest.fixture
 def stored(tmp_path):
-    """The exports and the workdir that version 0.1.0 wrote."""
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/format1.zip", tmp_path)
-    return tmp_path
+    """The folder of what a release wrote, by its version."""
+
+    def unpack(version):
+        shutil.unpack_archive(Path(__file__).parent / f"fixtures/release_{version}.zip", tmp_path / version)
+        return tmp_path / version
+
+    return unpack
 
 
 @pytest.fixture(scope="session")

@@ -55,7 +55,7 @@ def test_transfer_follows_a_shift_and_doubts_a_stranger(votes):
 
 
 def test_f1_is_that_of_the_apis_answers(stored):
-    config, (settings, variables) = tiny("partial_best"), read_export(stored / "partial_best")
+    config, (settings, variables) = tiny("partial_best"), read_export(stored("0.1.0") / "partial_best")
     config.model.update(settings.to_dict())
     variables["params"]["affinity"]["eagerness"]["bias"] -= 0.52  # so brief a training leaves no point alone yet
     model, task = Model(settings, variables), MatchingTask(config, Devices())

@@ -1,4 +1,4 @@
-"""What version 0.1.0 stored still opens, and answers as it did there."""
+"""What each release stored still opens, and answers as it did there."""
 
 import json
 
@@ -12,24 +12,30 @@ from tests.reference import assert_close
 from tests.tiny import assert_identical, logged, saved, tiny
 
 
-@pytest.mark.parametrize("name", ["quickstart", "chm_quickstart", "match_best", "partial_best", "transfer_best"])
-def test_exports_answer_as_they_did(stored, name):
-    x, model = np.load(stored / "answers.npz"), gmtr_jax.load(stored / name)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [("0.1.0", name) for name in ("quickstart", "chm_quickstart", "match_best", "partial_best", "transfer_best")]
+    + [("0.2.0", name) for name in ("partial_best", "transfer_best")],
+)
+def test_exports_answer_as_they_did(stored, version, name):
+    folder = stored(version)
+    x, model = np.load(folder / "answers.npz"), gmtr_jax.load(folder / name)
     if model.settings.name == "matcher":
         found = gmtr_jax.match(x["a"], x["p"], x["b"], x["q"], model)
     else:
         found = gmtr_jax.transfer(x["a"], x["p"], x["b"], model)
     assert_close(found.points, x[name][:, :2])
-    if name != "transfer_best":  # see CHANGELOG.md
+    if (version, name) != ("0.1.0", "transfer_best"):  # see CHANGELOG.md
         assert_close(found.confidence, x[name][:, 2])
 
 
 def test_the_qap_export_opens(stored):
-    assert gmtr_jax.load(stored / "qaplib").variables["params"]["solver"]
+    assert gmtr_jax.load(stored("0.1.0") / "qaplib").variables["params"]["solver"]
 
 
 def test_a_workdir_resumes_with_the_settings_that_it_names(stored, monkeypatch):
-    folder, changes = stored / "partial_best", {"model.adapter": 8, "model.backbone.width": 8, "train.steps": 22}
+    folder = stored("0.1.0") / "partial_best"
+    changes = {"model.adapter": 8, "model.backbone.width": 8, "train.steps": 22}
     digest, before = json.loads((folder / "config.json").read_text())["data_digest"], saved(folder, 20)
     monkeypatch.setattr("gmtr_jax.training.pair_task.PairTask.identity", lambda _: digest)  # it varies with Pillow
     monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
