@@ -16,5 +16,5 @@ STEPS = {"willow": 1000, "custom": 1000, "spair": 20_000, "voc": 20_000}
 def get_config(argument: str = "willow") -> ConfigDict:
     (data,) = choices(argument, STEPS)
     config = adapted(training_free_matching(data), STEPS[data])
-    config.model.image_size = 448
+    config.model.update(image_size=448, ensemble=3)
     return config

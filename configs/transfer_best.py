@@ -17,7 +17,7 @@ STEPS = {"willow": 1000, "custom": 1000, "spair": 20_000, "pf_pascal": 10_000}
 def get_config(argument: str = "willow") -> ConfigDict:
     (data,) = choices(argument, STEPS)
     config = adapted(fixed_hough(data), STEPS[data])
-    config.model.update(vote_weight=0.0, window=5)
+    config.model.update(ensemble=3, vote_weight=0.0, window=5)
     if data == "willow":
         config.data.update(train_split="not_in_pf_willow", test_name="pf_willow")
     return config

@@ -87,7 +87,7 @@ def frozen_network(model: ConfigDict) -> Any:
 
 def _network(model: ConfigDict, compute: Compute) -> Any:
     network = make_network(model.backbone, compute)
-    return Adapted(network, model.adapter) if model.adapter else network
+    return Adapted(network, model.adapter, model.ensemble) if model.adapter else network
 
 
 def _fixed_hough(model: ConfigDict, compute: Compute) -> FixedHough:
@@ -99,7 +99,7 @@ def _matcher(model: ConfigDict, compute: Compute) -> Matcher:
     affinities = {
         "alignment": CosineAffinity(),
         "partial": PartialAffinity(),
-        "landmarks": LandmarkAffinity(model.landmarks, model.adapter),
+        "landmarks": LandmarkAffinity(model.landmarks, model.adapter * model.ensemble),
     }
     if model.adapter and (model.backbone.name == "querytrans" or model.refinement or model.solver not in affinities):
         raise InputError(

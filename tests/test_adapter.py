@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 import gmtr_jax
 from gmtr_jax import InputError
-from gmtr_jax.backbones.adapter import Adapter
+from gmtr_jax.backbones.adapter import Adapter, Ensemble, join
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.data.augment import augmented, random_pose
 from gmtr_jax.hough.adapted import AdaptedHough, gaussian_target_loss
@@ -30,18 +30,39 @@ from gmtr_jax.training.experiment import run
 from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import initial_state, make_train_step
+from gmtr_jax.training.transfer_task import TransferTask
 from tests.reference import assert_close
 from tests.test_discrete import matchings
 from tests.tiny import assert_identical, logged, saved, tiny
 
 
-@pytest.mark.parametrize("name", ["partial_best", "transfer_best"])
-def test_only_the_adapter_learns(trained, name):
+@pytest.mark.parametrize(("name", "parts"), [("partial_best", ["adapter"]), ("transfer_best", ["adapter", "adapter2"])])
+def test_only_the_adapters_learn(trained, name, parts):
     folder = trained(name)
     assert logged(folder)[60] < 0.9 * logged(folder)[20]
     early, late = saved(folder, 30), saved(folder, 60)
     assert_identical(early["variables"]["frozen"], late["variables"]["frozen"])
-    assert list(late["adam"]["mu"]["backbone"]) == ["adapter"]
+    assert list(late["adam"]["mu"]["backbone"]) == parts
+
+
+def test_an_ensembles_members_differ_learn_alone_and_share_the_score():
+    config, rng = tiny("transfer_best"), np.random.default_rng(0)
+    load_backbone(config.model)
+    task = AdapterTask(TransferTask(config, Devices()))
+    split = task._task.training[0].split
+    maps = rng.normal(size=(len(split), 1, 4, 4, 32)).astype(np.float32) / 6
+    task._views = view_cache.Views(maps, split.points[:, None])
+    members, variables = jax.jit(Ensemble(16, 2).init_with_output)(jax.random.key(0), maps[0, 0])
+    first, second, both = (np.einsum("yxc,vuc->yxvu", x, x) for x in (*members, join(members)))
+    assert_close(both, (first + second) / 2)
+    assert abs(first - second).max() > 0.1
+
+    def loss(*adapters):
+        config.model.ensemble, named = len(adapters), dict(zip(("adapter", "adapter2"), adapters, strict=False))
+        return task.loss({"params": {"backbone": named}}, task.batch(1, np.arange(2)), 1).value
+
+    together, alone = jax.jit(lambda a, b: (loss(a, b), (loss(a) + loss(b)) / 2))(*variables["params"].values())
+    assert_close(together, alone)
 
 
 @pytest.mark.parametrize("votes", [0, 2])

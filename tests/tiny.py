@@ -30,7 +30,12 @@ SETTINGS = {
         | {"train.checkpoint_every": 30, "train.log_every": 20, **changes}
         for name, changes in {
             "partial_best": {"data.outliers": 3},
-            "transfer_best": {"data.train_split": "train", "data.test_name": "", "train.microbatches": 2},
+            "transfer_best": {
+                "data.train_split": "train",
+                "data.test_name": "",
+                "train.microbatches": 2,
+                "model.ensemble": 2,
+            },
         }.items()
     },
     "qaplib": {"data.largest": 8, "train.steps": 4, "train.batch_size": 4, "eval.seconds": 0.05},

@@ -42,11 +42,29 @@ class Adapter(nn.Module):
         return unit(x).reshape(*batch, rows, cols, self.width)
 
 
+class Ensemble(nn.Module):
+    """Adapters that start from different weights. Each learns alone, so their errors partly cancel."""
+
+    width: int
+    count: int
+
+    @nn.compact
+    def __call__(self, maps: Array, sources: Array | None = None) -> list[Array]:
+        names = ["adapter", *(f"adapter{number}" for number in range(2, self.count + 1))]
+        return [Adapter(self.width, name=name)(maps, sources) for name in names]
+
+
+def join(members: list[Array]) -> Array:
+    """The cosine of two joined cells is the mean of the members' cosines."""
+    return jnp.concatenate(members, -1) / len(members) ** 0.5
+
+
 class Adapted(nn.Module):
-    """A network's last map, through an `Adapter`. The network's variables are in the collection "frozen"."""
+    """A network's last map, through an `Ensemble`. The network's variables are in the collection "frozen"."""
 
     inner: Network
     width: int
+    count: int
 
     BATCH_NORM: ClassVar[bool] = False
 
@@ -55,5 +73,7 @@ class Adapted(nn.Module):
         network = self.inner.clone(parent=None, name=None)
         frozen = self.variable("frozen", "weights", lambda: network.init(self.make_rng("params"), images))
         maps = FeatureMaps(*network.apply(frozen.value, images))
-        adapted = Adapter(self.width, name="adapter")(unit(maps.last))
+        ensemble = Ensemble(self.width, self.count)
+        nn.share_scope(self, ensemble)
+        adapted = join(ensemble(unit(maps.last)))
         return FeatureMaps(adapted, adapted, maps.summary)

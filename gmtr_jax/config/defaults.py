@@ -94,6 +94,7 @@ def matching(data: str) -> ConfigDict:
         "geometry_weight": 0.45,  # "alignment" only: against the cosine of the features
         "landmarks": 512,  # "landmarks" only: room for this many keypoint names, counted class by class
         "adapter": 0,  # if set, the backbone is frozen, and an adapter of this width is trained on its last map
+        "ensemble": 1,  # how many such adapters, whose scores are averaged
     }
     train = {"loss": "permutation"}  # or "entropy_permutation", or "hamming" for the discrete solver
     config = _on_images(data, "querytrans", "google/vit-base-patch16-224", model=model, train=train)
@@ -142,7 +143,8 @@ def fixed_hough(data: str) -> ConfigDict:
     model = {
         "name": "fixed_hough",
         "image_size": 448,
-        "adapter": 0,  # as in `matching`. The next two apply only with one.
+        "adapter": 0,  # as in `matching`. The next three apply only with one.
+        "ensemble": 1,
         "vote_weight": 2.0,  # of the Hough votes, against the descriptors' own scores
         "window": 3,  # the soft-argmax takes in this many cells around the best
     }

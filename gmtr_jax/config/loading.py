@@ -20,6 +20,7 @@ _AT_LEAST = {
     "data.turn": 0,
     "data.outliers": 0,
     "model.adapter": 0,
+    "model.ensemble": 1,
     "model.landmarks": 1,
     "model.vote_weight": 0,
     "model.window": 0,

@@ -1,7 +1,7 @@
 """Training an adapter on a frozen backbone's cached maps, from groups of images with all their pairs."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from gmtr_jax.arrays import AnyArray
-from gmtr_jax.backbones.adapter import Adapter
+from gmtr_jax.backbones.adapter import Ensemble, join
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.errors import InputError
 from gmtr_jax.hough.adapted import dense_logits, gaussian_target_loss
@@ -83,15 +83,19 @@ class AdapterTask:
         return Groups(maps, np.float32(sources), np.float32(kept), np.float32(points), mask, landmarks)
 
     def loss(self, variables: Variables, batch: Groups, step: Array) -> Loss:
-        adapter, weights = Adapter(self.config.model.adapter), {"params": variables["params"]["backbone"]["adapter"]}
-        maps = jnp.asarray(adapter.apply(weights, batch.maps * batch.channels[:, :, None, None], batch.sources))
+        ensemble = Ensemble(self.config.model.adapter, self.config.model.ensemble)
+        members: Any = ensemble.apply(
+            {"params": variables["params"]["backbone"]}, batch.maps * batch.channels[:, :, None, None], batch.sources
+        )
+        maps = join(members)
         local, marks = bilinear_sample(maps, batch.points, 1), batch.landmarks
 
         # Axes 1 and 2 are a pair's source and target.
         asked = (marks >= 0)[:, :, None] & ~np.eye(maps.shape[1], dtype=bool)[..., None]
         same = (marks[:, :, None, :, None] == marks[:, None, :, None, :]) & asked[..., None]
         places = jnp.matmul(same, batch.points[:, None], precision="highest")
-        total = gaussian_target_loss(dense_logits(local[:, :, None], maps[:, None]), places).sum(where=same.any(-1))
+        logits = (dense_logits(bilinear_sample(x, batch.points, 1)[:, :, None], x[:, None]) for x in members)
+        total = sum(gaussian_target_loss(x, places).sum(where=same.any(-1)) for x in logits) / len(members)
         if (solver := self.config.model.get("solver")) == "partial":
             total += self._partial_loss(variables, local, batch.mask, same)
         elif solver == "landmarks":  # as often as an image is a pair's source

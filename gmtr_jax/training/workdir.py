@@ -27,7 +27,7 @@ _FREE = (
     *(f"train.{key}" for key in ("steps", "log_every", "checkpoint_every", "keep_checkpoints")),
     *("train.microbatches", "train.shard_parameters", "eval."),
 )
-_ADDED = {"train.views": 0}  # what a workdir without these settings was trained with
+_ADDED = {"train.views": 0, "model.ensemble": 1}  # what a workdir without these settings was trained with
 
 
 def saved_config(workdir: epath.Path) -> dict[str, Any]:
