@@ -14,6 +14,6 @@ from gmtr_jax.config.loading import shipped
 
 def get_config(argument: str = "willow") -> ConfigDict:
     config = shipped("match_best", argument)
-    config.model.solver = "landmarks"
+    config.model.update(solver="landmarks", ensemble=1)
     config.data.update(unfiltered=True, min_points=1, outliers=10 if config.data.name in ("willow", "custom") else 0)
     return config
