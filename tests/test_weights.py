@@ -153,5 +153,5 @@ def test_batch_norm_has_flaxs_values_statistics_and_gradients(train):
         y, pull_back, statistics = jax.vjp(forward, {"scale": scale, "bias": bias}, x, has_aux=True)
         return y, pull_back(np.float32(probe)), statistics
 
-    found, expected = jax.jit(lambda: (outcome(BatchNorm(train)), outcome(nn.BatchNorm(not train, momentum=0.9))))()
+    found, expected = jax.jit(lambda: (outcome(BatchNorm(6, train)), outcome(nn.BatchNorm(not train, momentum=0.9))))()
     jax.tree.map(assert_relatively_close, found, expected)

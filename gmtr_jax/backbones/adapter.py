@@ -43,7 +43,7 @@ class Adapter(nn.Module):
 
 
 class Ensemble(nn.Module):
-    """Adapters that start from different weights. Each learns alone, so their errors partly cancel."""
+    """Adapters that start from different weights. Each has its own contrastive loss, so their errors differ."""
 
     width: int
     count: int

@@ -15,23 +15,31 @@ class BatchNorm(nn.Module):
     Under `jit` the statistics are those of the whole batch, however it is split over devices.
     """
 
+    channels: int
     train: bool
 
-    @nn.compact
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, (self.channels,))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.channels,))
+        self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.channels)
+        self.var = self.variable("batch_stats", "var", jnp.ones, self.channels)
+
     def __call__(self, x: Float[Array, "*batch channels"]) -> Float[Array, "*batch channels"]:
-        shape, axes, wide = x.shape[-1:], tuple(range(x.ndim - 1)), x.astype(jnp.float32)
-        running = (
-            self.variable("batch_stats", "mean", jnp.zeros, shape),
-            self.variable("batch_stats", "var", jnp.ones, shape),
-        )
-        mean, variance = (average.value for average in running)
+        axes, wide, mean, var = range(x.ndim - 1), x.astype(jnp.float32), self.mean.value, self.var.value
         if self.train:
             mean = wide.mean(axes)
-            variance = jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
+            var = jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
             if not self.is_initializing():
-                for average, now in zip(running, (mean, variance), strict=True):
+                for average, now in (self.mean, mean), (self.var, var):
                     average.value = _MOMENTUM * average.value + (1 - _MOMENTUM) * now
-        gain = self.param("scale", nn.initializers.ones, shape) * jax.lax.rsqrt(variance + _EPSILON)
         centre = jax.lax.stop_gradient(mean)  # so the mean's gradient comes through the offset, by channel
-        offset = self.param("bias", nn.initializers.zeros, shape) + (centre - mean) * gain
+        gain, offset = self._affine(mean - centre, var)
         return ((wide - centre) * gain + offset).astype(x.dtype)
+
+    def folded(self) -> tuple[Array, Array]:
+        """The gain and the offset that it applies outside training."""
+        return self._affine(self.mean.value, self.var.value)
+
+    def _affine(self, mean: Array, var: Array) -> tuple[Array, Array]:
+        gain = self.scale * jax.lax.rsqrt(var + _EPSILON)
+        return gain, self.bias - mean * gain

@@ -63,7 +63,7 @@ class Body(Layers):
     @nn.compact
     def __call__(self, pixels: Array) -> FeatureMaps:
         spec, init = self.spec, nn.initializers.normal(0.02)
-        x = self.batch_norm("i2t.backbone.bn", self.conv("i2t.backbone.conv", 64, 7, pixels, 2, bias=False))
+        x = self.conv_norm("i2t.backbone.conv", "i2t.backbone.bn", 64, 7, pixels, 2)
         x = self.conv("i2t.proj", spec.width, 4, max_pool(x, 3), 4)
         batch, rows, cols, width = x.shape
         class_token = jnp.tile(self.param("cls_token", init, (1, 1, width)), (batch, 1, 1))

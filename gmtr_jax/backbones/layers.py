@@ -32,7 +32,16 @@ class Layers(nn.Module):
 
     @nn.nowrap
     def conv(
-        self, name: str, width: int, size: int, x: Array, stride: int = 1, *, bias: bool = True, groups: int = 1
+        self,
+        name: str,
+        width: int,
+        size: int,
+        x: Array,
+        stride: int = 1,
+        *,
+        bias: bool = True,
+        groups: int = 1,
+        **more: Any,
     ) -> Array:
         return nn.Conv(
             width,
@@ -43,13 +52,27 @@ class Layers(nn.Module):
             use_bias=bias,
             dtype=self.compute.dtype,
             kernel_init=nn.initializers.he_normal(),
-            conv_general_dilated=_pointwise if size == 1 else None,
+            conv_general_dilated=_pointwise if size == 1 and self.train else None,
             name=name,
+            **more,
         )(x)
 
     @nn.nowrap
     def batch_norm(self, name: str, x: Array) -> Array:
-        return BatchNorm(self.train, name=name)(x)
+        return BatchNorm(x.shape[-1], self.train, name=name)(x)
+
+    @nn.nowrap
+    def conv_norm(self, conv: str, norm: str, width: int, size: int, x: Array, stride: int = 1) -> Array:
+        """A convolution, then BatchNorm. Outside training the norm is folded in, so cuDNN runs both as one kernel."""
+        if self.train:
+            return self.batch_norm(norm, self.conv(conv, width, size, x, stride, bias=False))
+        gain, offset = BatchNorm(width, False, name=norm).folded()
+
+        def scaled(x: Array, kernel: Array, bias: None, dtype: Any) -> tuple[Array, Array, None]:
+            return x.astype(dtype), (kernel * gain).astype(dtype), bias
+
+        x = self.conv(conv, width, size, x, stride, bias=False, promote_dtype=scaled)
+        return x + offset.astype(x.dtype)
 
     @nn.nowrap
     def layer_norm(self, name: str, x: Array) -> Array:

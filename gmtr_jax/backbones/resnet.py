@@ -33,11 +33,9 @@ class Residual(Layers):
         convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         y = x
         for i, (out, size, step) in enumerate(convs if self.bottleneck else [(width, 3, stride), (width, 3, 1)], 1):
-            y = self.batch_norm(
-                f"bn{i}", self.conv(f"conv{i}", out, size, nn.relu(y) if i > 1 else y, step, bias=False)
-            )
+            y = self.conv_norm(f"conv{i}", f"bn{i}", out, size, nn.relu(y) if i > 1 else y, step)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = self.batch_norm("downsample.1", self.conv("downsample.0", y.shape[-1], 1, x, stride, bias=False))
+            x = self.conv_norm("downsample.0", "downsample.1", y.shape[-1], 1, x, stride)
         return nn.relu(x + y)
 
 
@@ -47,7 +45,7 @@ class Body(Layers):
     @nn.compact
     def __call__(self, pixels: Array) -> FeatureMaps:
         spec = self.spec
-        x = max_pool(nn.relu(self.batch_norm("bn1", self.conv("conv1", spec.width, 7, pixels, 2, bias=False))), 3)
+        x = max_pool(nn.relu(self.conv_norm("conv1", "bn1", spec.width, 7, pixels, 2)), 3)
         for stage, count in enumerate(spec.blocks[: spec.stages]):
             for index in range(count):
                 stride = 2 if stage and not index else 1

@@ -78,7 +78,7 @@ class Body(Layers):
         spec = self.spec
         for index in range(4):
             name, width = f"patch_embed.proj.{2 * index}", spec.width >> (3 - index)
-            x = self.batch_norm(f"{name}.1", self.conv(f"{name}.0", width, 3, gelu(x) if index else x, 2, bias=False))
+            x = self.conv_norm(f"{name}.0", f"{name}.1", width, 3, gelu(x) if index else x, 2)
         batch, rows, cols, width = x.shape
         position = self.conv("pos_embed.token_projection", width, 1, jnp.asarray(_position_code(rows, cols)))
         states = [x.astype(jnp.float32) + position]
