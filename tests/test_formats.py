@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from etils import epath
 
 import gmtr_jax
 from gmtr_jax import InputError
 from gmtr_jax.training.experiment import run
+from gmtr_jax.training.workdir import check_config
 from tests.reference import assert_close
 from tests.tiny import assert_identical, logged, saved, tiny
 
@@ -31,6 +33,12 @@ def test_exports_answer_as_they_did(stored, version, name):
 
 def test_the_qap_export_opens(stored):
     assert gmtr_jax.load(stored("0.1.0") / "qaplib").variables["params"]["solver"]
+
+
+def test_settings_that_a_workdir_lacks_are_those_that_its_export_gets(stored):
+    folder = epath.Path(stored("0.1.0") / "transfer_best/export")  # its config.json has a workdir's model section
+    with pytest.raises(InputError, match=r"(?s)ensemble: 1 there.*vote_weight: 2.0 there.*window: 3 there"):
+        check_config(folder, tiny("transfer_best"), None)
 
 
 def test_a_workdir_resumes_with_the_settings_that_it_names(stored, monkeypatch):

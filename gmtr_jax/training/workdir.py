@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from gmtr_jax.errors import InputError
 from gmtr_jax.files import write_whole
+from gmtr_jax.inference.export import model_section
 from gmtr_jax.models import RUNTIME_SETTINGS
 
 FORMAT_VERSION = 1
@@ -27,16 +28,19 @@ _FREE = (
     *(f"train.{key}" for key in ("steps", "log_every", "checkpoint_every", "keep_checkpoints")),
     *("train.microbatches", "train.shard_parameters", "eval."),
 )
-_ADDED = {"train.views": 0, "model.ensemble": 1}  # what a workdir without these settings was trained with
+_ADDED = {"train.views": 0}  # what a workdir without this setting was trained with
 
 
 def saved_config(workdir: epath.Path) -> dict[str, Any]:
-    path = workdir / "config.json"
+    """Model settings that were added since it was saved are filled in, as for an export."""
     try:
-        saved = json.loads(path.read_text())
-        version = saved.pop("format_version")
-    except (OSError, KeyError, ValueError) as error:
-        raise InputError(f"{workdir} has checkpoints, but no readable config.json from gmtr-jax: {error}") from error
+        saved = json.loads((workdir / "config.json").read_text())
+        if (version := saved.pop("format_version")) <= FORMAT_VERSION:
+            saved["model"] = json.loads(model_section(saved["model"]).to_json())
+    except (AttributeError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{workdir} has checkpoints, but no config.json that this gmtr-jax can read: {error}"
+        ) from error
     if version > FORMAT_VERSION:
         raise InputError(f"{workdir} was written by a newer gmtr-jax. Please upgrade.")
     return saved
