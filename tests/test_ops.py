@@ -71,6 +71,13 @@ def test_sinkhorn_survives_extreme_scores_and_empty_masks(scale, shape):
     assert np.isfinite(pull_back(probs)[0]).all()
 
 
+@pytest.mark.parametrize("size", [5, 37])
+def test_a_nan_score_leaves_the_masked_entries_zero(size):
+    mask = np.arange(size) < 3
+    found = np.asarray(ops.sinkhorn(np.diag(np.full(size, np.nan)), mask, mask))
+    assert np.isnan(found[:3, :3]).all() and not found[3:].any() and not found[:, 3:].any()
+
+
 def test_ops_take_batch_axes_shared_masks_lists_and_vmap():
     scores = np.random.default_rng(3).normal(size=(2, 3, 4, 5))
     rows = [True, False, True, True]

@@ -98,7 +98,8 @@ def _sinkhorn(scores: Array, rows: Array | None, cols: Array | None, tau: float,
         # log(1 - p) would magnify.
         for parity, (mass, axis) in enumerate([(row_mass, -1), (col_mass, -2)]):
             logits = _normalise(logits, mass, axis, ((first + steps - 1) % 2 == parity) & (mass > 0))
-    return (logits if log else jnp.exp(logits))[..., :-1, :-1]
+    logits = jnp.where(valid, logits[..., :-1, :-1], -jnp.inf)  # even if a valid score is NaN
+    return logits if log else jnp.exp(logits)
 
 
 def _scan(step: Callable[[Any, Array], tuple[Any, None]], state: Any, numbers: Array) -> Any:
