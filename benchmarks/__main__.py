@@ -1,4 +1,4 @@
-"""All timings, beside their baselines: `python -m benchmarks`. Each part has a process of its own."""
+"""Steps, array functions and calls, beside their baselines: `python -m benchmarks`. Each has a process of its own."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""`match` and `transfer` at 5, 50 and 500 points, from Python and as whole commands."""
+"""`match`, `transfer` and the QAP solver at 5, 50 and 500 points, from Python and as whole commands."""
 
 import functools
 import itertools
@@ -50,6 +50,16 @@ def calls(
     row(label, *(milliseconds(functools.partial(call, *RNG.uniform(0, size, (2, n, 2))), 0) for n in COUNTS))
 
 
+def searches() -> None:
+    """Two rows: all of a call but its search, which lasts as long as it is told to."""
+
+    def call(solve: Any, *shapes: tuple[int, ...]) -> float:
+        return milliseconds(functools.partial(solve, *(RNG.integers(0, 100, x) for x in shapes), seconds=0), 0)
+
+    row("solve_qap, seconds=0", *(call(gmtr_jax.solve_qap, (n, n), (n, n)) for n in COUNTS))
+    row("solve_lawler, seconds=0", *(call(gmtr_jax.solve_lawler, (n,) * 4) for n in COUNTS[:2]), "past its limit")
+
+
 def main(folder: Path) -> None:
     usual, match, transfer = itertools.cycle(photos(folder, USUAL, 20)), gmtr_jax.match, gmtr_jax.transfer
     heading("The API, warm, in ms", "Call", *(f"{n} points" for n in COUNTS))
@@ -61,17 +71,20 @@ def main(folder: Path) -> None:
         model = random_model(name)
         function = match if model.settings.name == "matcher" else transfer
         calls(f"{function.__name__}, with the model of {name}", function, model, usual, USUAL)
+    searches()
 
     heading("Whole commands, first / second run, in s", "Command", *(f"{n} points" for n in COUNTS))
-    a, b, points = next(usual), next(usual), folder / "points.csv"
+    a, b, points, problem = next(usual), next(usual), folder / "points.csv", folder / "problem.dat"
     for name, *arguments in (
         ("match", a, points, b, points),
         ("transfer", a, points, b),
         ("transfer --plot", folder / "plot.png", a, points, b),
+        ("qap --seconds 0", problem),
     ):
         cells = []
         for count in COUNTS:
             np.savetxt(points, RNG.uniform(0, USUAL, (count, 2)), delimiter=",")
+            np.savetxt(problem, RNG.integers(0, 100, (2 * count, count)), "%d", header=str(count), comments="")
             os.environ["GMTR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # no compiled program yet
             cells.append(" / ".join(f"{command(*name.split(), *arguments)[0]:.1f}" for _ in range(2)))
         row(f"gmtr {name}", *cells)
