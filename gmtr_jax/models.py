@@ -11,6 +11,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from gmtr_jax.backbones.adapter import Adapted
+from gmtr_jax.backbones.attention import Form
 from gmtr_jax.backbones.base import Compute
 from gmtr_jax.backbones.catalogue import load_network, make_network
 from gmtr_jax.backbones.network import Sampled
@@ -156,6 +157,7 @@ def _compute(model: ConfigDict, platform: str | None) -> Compute:
     dtype = choose("model.dtype", model.dtype, dtypes)
     backbone = model.get("backbone", {})
     fits = backbone.get("heads") and backbone.width // backbone.heads in range(8, 129, 8)
+    attention: Form = "cpu" if platform is None and device.platform == "cpu" else "xla"
     if model.cudnn_attention and platform == "cuda" and dtype == jnp.bfloat16 and fits:
-        return Compute(dtype, "cudnn", model.remat)
-    return Compute(dtype, "cpu" if platform is None and device.platform == "cpu" else "xla", model.remat)
+        attention = "cudnn"
+    return Compute(dtype, attention, model.remat, fold_norms=platform == "cuda")

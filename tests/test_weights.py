@@ -1,5 +1,6 @@
 """Each loader against the library that publishes such weights. See fixtures/README.md."""
 
+import functools
 import os
 import pickle
 import zipfile
@@ -64,10 +65,9 @@ def test_mean_and_deviation_are_the_weights_own_and_never_guessed():
 @pytest.mark.parametrize("name", ["resnet_basic", "resnet_bottleneck", "vgg", "xcit"])
 def test_convolutional_networks_are_timms(name):
     model, variables = network(name.split("_")[0], WEIGHTS / f"{name}.safetensors", 96, **IMAGENET)
-    for mode in "eval", "train":
-        found, _ = jax.jit(lambda v, x, mode=mode: model.apply(v, x, mode == "train", mutable="batch_stats"))(
-            variables, photos(2, 96)
-        )
+    for mode, fold in ("eval", False), ("eval", True), ("train", True):
+        apply = functools.partial(model.clone(compute=Compute(fold_norms=fold)).apply, mutable="batch_stats")
+        found, _ = jax.jit(apply, static_argnums=2)(variables, photos(2, 96), mode == "train")
         for index, x in enumerate(found):
             assert_relatively_close(x, load("weights/convolutional_outputs")[f"{name}.{mode}.{index}"], mode)
 

@@ -23,6 +23,7 @@ class Compute:
     dtype: DTypeLike = jnp.float32
     attention: Form = "xla"
     remat: bool = False  # recompute each block in the backward pass, to save memory
+    fold_norms: bool = False  # outside training, give cuDNN convolutions with BatchNorm folded in; slower on a CPU
 
 
 class FeatureMaps(NamedTuple):

@@ -24,6 +24,10 @@ class Layers(nn.Module):
     compute: Compute
     train: bool
 
+    @property
+    def folding(self) -> bool:
+        return self.compute.fold_norms and not self.train
+
     @nn.nowrap
     def dense(self, name: str, width: int, x: Array) -> Array:
         # XLA's CPU products are far quicker on matrices than on stacks of them.
@@ -52,7 +56,7 @@ class Layers(nn.Module):
             use_bias=bias,
             dtype=self.compute.dtype,
             kernel_init=nn.initializers.he_normal(),
-            conv_general_dilated=_pointwise if size == 1 and self.train else None,
+            conv_general_dilated=_pointwise if size == 1 and not self.folding else None,
             name=name,
             **more,
         )(x)
@@ -63,8 +67,8 @@ class Layers(nn.Module):
 
     @nn.nowrap
     def conv_norm(self, conv: str, norm: str, width: int, size: int, x: Array, stride: int = 1) -> Array:
-        """A convolution, then BatchNorm. Outside training the norm is folded in, so cuDNN runs both as one kernel."""
-        if self.train:
+        """A convolution, then BatchNorm. With the norm folded in, cuDNN runs both as one kernel."""
+        if not self.folding:
             return self.batch_norm(norm, self.conv(conv, width, size, x, stride, bias=False))
         gain, offset = BatchNorm(width, False, name=norm).folded()
 
