@@ -1,5 +1,6 @@
 """Layers with PyTorch's conventions, for the backbones whose weights come from there."""
 
+import functools
 import math
 from typing import Any
 
@@ -88,8 +89,16 @@ class Layers(nn.Module):
 
     @nn.nowrap
     def block(self, kind: type["Layers"], name: str, *fields: Any) -> Any:
-        """A new submodule: the unit of rematerialisation."""
-        return (nn.remat(kind) if self.compute.remat else kind)(self.compute, self.train, *fields, name=name)
+        """A new submodule: the unit of tracing and of rematerialisation."""
+        if not self.is_initializing():  # Flax's jit would change the random weights
+            kind = _traced_once(kind, self.compute.remat)
+        return kind(self.compute, self.train, *fields, name=name)
+
+
+@functools.cache
+def _traced_once(kind: type[Layers], remat: bool) -> type[Layers]:
+    """Blocks of one shape then share a trace, which shortens every start. The compiler inlines them again."""
+    return nn.jit(nn.remat(kind) if remat else kind)
 
 
 def attend(q: Array, k: Array, v: Array, heads: int) -> Array:
