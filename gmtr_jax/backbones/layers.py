@@ -88,7 +88,7 @@ class Layers(nn.Module):
         return self.dense(f"{name}.fc2", x.shape[-1], gelu(self.dense(f"{name}.fc1", 4 * x.shape[-1], x)))
 
     @nn.nowrap
-    def block(self, kind: type["Layers"], name: str, *fields: Any) -> Any:
+    def block(self, kind: Any, name: str, *fields: Any) -> Any:
         """A new submodule: the unit of tracing and of rematerialisation."""
         if not self.is_initializing():  # Flax's jit would change the random weights
             kind = _traced_once(kind, self.compute.remat)
@@ -96,7 +96,7 @@ class Layers(nn.Module):
 
 
 @functools.cache
-def _traced_once(kind: type[Layers], remat: bool) -> type[Layers]:
+def _traced_once(kind: Any, remat: bool) -> Any:
     """Blocks of one shape then share a trace, which shortens every start. The compiler inlines them again."""
     return nn.jit(nn.remat(kind) if remat else kind)
 
