@@ -22,6 +22,10 @@ from gmtr_jax.compilation import keep_compiled_programs
 from tests.tiny import tiny_flags
 
 keep_compiled_programs(os.environ["GMTR_CACHE_DIR"])
+# Most of the suite's time is the compiler's. JAX 0.10 still has the older code generator, which takes 40% less.
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 @contextlib.contextmanager
@@ -37,7 +41,7 @@ def _unoptimised(on):
 @pytest.fixture(autouse=True)
 def compiler(request):
     """A tiny model takes far longer to compile than to run, so these files skip LLVM's optimisations."""
-    tiny = re.search("adapter|configs|export|formats|lowering|matcher|training", request.path.name)
+    tiny = re.search("adapter|configs|export|formats|gmtr|hough|lowering|matcher|training", request.path.name)
     with _unoptimised(bool(tiny) and request.node.name != "test_the_quickstart_learns"):
         yield
 

@@ -24,7 +24,7 @@ from gmtr_jax.training import checkpoints
 from gmtr_jax.training.hosts import HEARTBEAT_SECONDS
 from tests.tiny import logged, tiny_flags
 
-QUICK_COMPILER = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "true"}
 LONG = pytest.mark.skipif("GMTR_TEST_KILLS" not in os.environ, reason="only in the long version")
 MODELS = ["quickstart", "chm_quickstart"]
 # 144 images leave 6 test pairs, which no layout's batches divide. CHMNet's rates are the paper's.
@@ -85,12 +85,15 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("processes", "devices", "sharded"), [pytest.param(1, 4, [False, True], marks=LONG), (2, 2, [False, True])]
+    ("processes", "devices", "cases"),
+    [
+        (2, 2, [("quickstart", False), ("chm_quickstart", True)]),  # the next test shards the quickstart
+        pytest.param(2, 2, [("quickstart", True), ("chm_quickstart", False)], marks=LONG),
+        pytest.param(1, 4, [(name, sharded) for name in MODELS for sharded in (False, True)], marks=LONG),
+    ],
 )
-def test_every_layout_gives_the_same_losses_and_results(alone, tmp_path, processes, devices, sharded):
-    jobs = [
-        (name, SETTINGS | {"train.shard_parameters": x}, tmp_path / f"{name}{x}") for name in MODELS for x in sharded
-    ]
+def test_every_layout_gives_the_same_losses_and_results(alone, tmp_path, processes, devices, cases):
+    jobs = [(name, SETTINGS | {"train.shard_parameters": x}, tmp_path / f"{name}{x}") for name, x in cases]
     finish(jobs, processes, devices)
     for name, _, workdir in jobs:
         assert_same_run(workdir, alone / name)
