@@ -14,9 +14,9 @@ from PIL import Image
 
 import gmtr_jax
 from benchmarks.timing import command, heading, milliseconds, row
+from gmtr_jax.api.model import Model
 from gmtr_jax.config.loading import load_config
 from gmtr_jax.data.creatures import draw_creature
-from gmtr_jax.inference.model import Model
 from gmtr_jax.models import load_backbone, random_variables
 
 RNG = np.random.default_rng(0)

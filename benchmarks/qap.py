@@ -17,11 +17,11 @@ from scipy.optimize import quadratic_assignment
 import gmtr_jax
 from benchmarks.timing import heading, row
 from gmtr_jax import config
+from gmtr_jax.graphs.network import network_starts
+from gmtr_jax.graphs.problems import KoopmansBeckmann
+from gmtr_jax.graphs.qaplib import benchmark_instances
+from gmtr_jax.graphs.search import search
 from gmtr_jax.models import Variables, random_variables
-from gmtr_jax.qap.network import network_starts
-from gmtr_jax.qap.problems import KoopmansBeckmann
-from gmtr_jax.qap.qaplib import benchmark_instances
-from gmtr_jax.qap.search import search
 
 Method = Callable[[KoopmansBeckmann, float], float]
 

@@ -14,8 +14,8 @@ from PIL import Image
 import gmtr_jax
 from benchmarks.timing import heading, row
 from gmtr_jax import config
+from gmtr_jax.api.model import Model
 from gmtr_jax.data import catalogue
-from gmtr_jax.inference.model import Model
 from gmtr_jax.models import load_backbone
 from gmtr_jax.training.metrics import auroc
 

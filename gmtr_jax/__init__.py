@@ -7,16 +7,16 @@ from gmtr_jax.errors import InputError
 
 if TYPE_CHECKING:
     from gmtr_jax import ops
-    from gmtr_jax.inference.api import load, match, transfer
-    from gmtr_jax.inference.qap import solve_lawler, solve_qap
-    from gmtr_jax.qap.qaplib import read_qaplib
+    from gmtr_jax.api.calls import load, match, transfer
+    from gmtr_jax.api.qap import solve_lawler, solve_qap
+    from gmtr_jax.graphs.qaplib import read_qaplib
 
 __all__ = ["InputError", "load", "match", "ops", "read_qaplib", "solve_lawler", "solve_qap", "transfer"]
 
 _HOMES = {
-    **dict.fromkeys(["load", "match", "transfer"], "inference.api"),
-    **dict.fromkeys(["solve_lawler", "solve_qap"], "inference.qap"),
-    "read_qaplib": "qap.qaplib",
+    **dict.fromkeys(["load", "match", "transfer"], "api.calls"),
+    **dict.fromkeys(["solve_lawler", "solve_qap"], "api.qap"),
+    "read_qaplib": "graphs.qaplib",
 }
 
 

@@ -31,18 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         add_experiment_flags(command)
         command.set_defaults(mode=mode)
 
-    command = add("match", "pair the points of one photo with those of another", "inference.commands:match")
+    command = add("match", "pair the points of one photo with those of another", "api.commands:match")
     for name in "image_a", "points_a", "image_b", "points_b":
         command.add_argument(name, help="a CSV or JSON file of x, y and perhaps a name" if "points" in name else None)
     _add_photo_flags(command)
 
-    command = add("transfer", "find the points of one photo in others", "inference.commands:transfer")
+    command = add("transfer", "find the points of one photo in others", "api.commands:transfer")
     command.add_argument("image_a")
     command.add_argument("points_a", help="a CSV or JSON file of x, y and perhaps a name")
     command.add_argument("image_b", nargs="+")
     _add_photo_flags(command)
 
-    command = add("qap", "solve a quadratic assignment problem", "inference.qap:command")
+    command = add("qap", "solve a quadratic assignment problem", "api.qap:command")
     command.add_argument("file", type=Path, help="QAPLIB's .dat, or a .npy affinity [n1, n2, n1, n2] to maximise")
     command.add_argument("--seconds", type=float, default=5.0, help="of search, compilation apart (default: 5)")
     command.add_argument("--seed", type=int, default=0)
@@ -111,7 +111,7 @@ def _experiment(args: argparse.Namespace) -> None:
 
 
 def _import_chm(args: argparse.Namespace) -> None:
-    from gmtr_jax.inference.import_chm import import_chm
+    from gmtr_jax.io.import_chm import import_chm
 
     import_chm(args.file, args.folder)
     print(f"Exported to {args.folder}")

@@ -16,8 +16,10 @@ from gmtr_jax.backbones.base import Compute
 from gmtr_jax.backbones.catalogue import load_network, make_network
 from gmtr_jax.backbones.network import Sampled
 from gmtr_jax.backbones.querytrans import QueryTrans
-from gmtr_jax.data.images import Preprocessing
+from gmtr_jax.data.framing import Preprocessing
 from gmtr_jax.errors import InputError, choose
+from gmtr_jax.graphs.network import QAPNetwork, association
+from gmtr_jax.graphs.problems import KoopmansBeckmann
 from gmtr_jax.hough.adapted import AdaptedHough
 from gmtr_jax.hough.fixed import FixedHough
 from gmtr_jax.hough.kernels import KINDS
@@ -32,8 +34,6 @@ from gmtr_jax.matching.partial import PartialAffinity, PartialSolver
 from gmtr_jax.matching.solver import DiscreteSolver, GNNSolver, NoSolver
 from gmtr_jax.matching.spline import SplineRefinement
 from gmtr_jax.matching.transformer import TransformerSolver
-from gmtr_jax.qap.network import QAPNetwork, association
-from gmtr_jax.qap.problems import KoopmansBeckmann
 
 Variables = dict[str, Any]
 

@@ -10,13 +10,13 @@ from scipy.special import log_softmax
 
 import gmtr_jax
 from gmtr_jax import InputError
+from gmtr_jax.api.model import Model
 from gmtr_jax.backbones.adapter import Adapter, Ensemble, join
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.data.augment import augmented, random_pose
 from gmtr_jax.hough.adapted import AdaptedHough, gaussian_target_loss
 from gmtr_jax.hough.flow import cell_indices
-from gmtr_jax.inference.export import read_export
-from gmtr_jax.inference.model import Model
+from gmtr_jax.io.export import read_export
 from gmtr_jax.matching.affinity import Affinities
 from gmtr_jax.matching.graph import build_graph, sides
 from gmtr_jax.matching.landmarks import LandmarkAffinity, LandmarkSolver, one_to_one

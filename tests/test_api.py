@@ -137,7 +137,7 @@ print({"grain", "matplotlib", "orbax", "tensorboardX", "tensorflow_datasets", "g
 
 
 def test_the_default_exports_without_any_data(default, tmp_path, monkeypatch):
-    monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
+    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
     assert cli.main(["export", "--config=default_match", f"--workdir={tmp_path}", "--config.data.root=nowhere"]) == 0
     found, expected = (gmtr_jax.match(IMAGE, POINTS, IMAGE, POINTS[::-2], model) for model in (tmp_path, None))
     np.testing.assert_array_equal(found.confidence, expected.confidence)

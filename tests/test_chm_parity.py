@@ -15,7 +15,7 @@ from gmtr_jax.hough.correlation import correlate
 from gmtr_jax.hough.flow import transfer_loss
 from gmtr_jax.hough.model import CHMNet
 from gmtr_jax.hough.voting import ConvolutionalVoting
-from gmtr_jax.inference.import_chm import head_parameters
+from gmtr_jax.io.import_chm import head_parameters
 from tests.reference import assert_gradients_close, assert_relatively_close, load, under
 
 FORMS = importlib.import_module("gmtr_jax.ops.hough_conv")

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 
 from gmtr_jax import InputError
 from gmtr_jax.config.loading import load_config
-from gmtr_jax.inference.stablehlo import serialise
+from gmtr_jax.io.stablehlo import serialise
 from gmtr_jax.models import build_model, load_backbone, random_variables
 from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.sharding import Devices

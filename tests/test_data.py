@@ -18,7 +18,7 @@ from benchmarks import mock_spair
 from gmtr_jax import InputError, config
 from gmtr_jax.data import catalogue, voc, willow
 from gmtr_jax.data.creatures import draw_creature
-from gmtr_jax.data.images import Preprocessing
+from gmtr_jax.data.framing import Preprocessing
 from gmtr_jax.data.pairs import Pairs
 from gmtr_jax.data.record import DIFFICULTIES
 from gmtr_jax.data.split import Split

@@ -103,7 +103,7 @@ def test_the_authors_checkpoint_layout_is_imported(tmp_path, monkeypatch):
     for name, shape in json.loads((FIXTURES / "chm/chm_checkpoint_layout.json").read_text()).items():
         tensors[name] = rng.random([n // 16 if n >= 64 else n for n in shape]).astype(np.float32)
     safetensors.numpy.save_file(tensors, tmp_path / "x.safetensors")
-    monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
+    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
     assert cli.main(["import-chm", str(tmp_path / "x.safetensors"), str(tmp_path / "export")]) == 0
 
     model = gmtr_jax.load(tmp_path / "export")

@@ -46,7 +46,7 @@ def test_a_workdir_resumes_with_the_settings_that_it_names(stored, monkeypatch):
     changes = {"model.adapter": 8, "model.backbone.width": 8, "train.steps": 22}
     digest, before = json.loads((folder / "config.json").read_text())["data_digest"], saved(folder, 20)
     monkeypatch.setattr("gmtr_jax.training.pair_task.PairTask.identity", lambda _: digest)  # it varies with Pillow
-    monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
+    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
     with pytest.raises(InputError, match=r"model.solver: 'partial' there.*\n  train.views: 0 there"):
         run(tiny("partial_best", changes), folder)
     changes |= {"model.solver": "partial", "model.geometry_weight": 0.7, "train.views": 0, "data.min_points": 3}

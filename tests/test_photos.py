@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from gmtr_jax import InputError
-from gmtr_jax.data.images import Preprocessing
-from gmtr_jax.inference.photos import read_photo
-from gmtr_jax.inference.points import as_points
+from gmtr_jax.data.framing import Preprocessing
+from gmtr_jax.io.photos import read_photo
+from gmtr_jax.io.points import as_points
 
 GREY = np.add.outer(np.arange(48) * 3, np.arange(64)).astype(np.uint8)
 PICTURE = Image.fromarray(GREY).convert("RGB")

@@ -3,7 +3,7 @@
 import pytest
 
 from gmtr_jax import InputError
-from gmtr_jax.inference.points import as_points
+from gmtr_jax.io.points import as_points
 
 XY, NAMES = [[10.5, 20], [30, 40.25], [5, 6]], ("nose", "007", "Öhr")
 

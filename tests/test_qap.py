@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from gmtr_jax import InputError, cli, read_qaplib, solve_lawler, solve_qap
+from gmtr_jax.graphs import search
+from gmtr_jax.graphs.generated import random_problem
+from gmtr_jax.graphs.network import QAPNetwork, association, relaxed_cost
+from gmtr_jax.graphs.problems import KoopmansBeckmann, Lawler
+from gmtr_jax.graphs.qaplib import benchmark_instances
 from gmtr_jax.ops.tabu import tabu_search
-from gmtr_jax.qap import search
-from gmtr_jax.qap.generated import random_problem
-from gmtr_jax.qap.network import QAPNetwork, association, relaxed_cost
-from gmtr_jax.qap.problems import KoopmansBeckmann, Lawler
-from gmtr_jax.qap.qaplib import benchmark_instances
 
 
 def cost(a, b, p):

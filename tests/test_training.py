@@ -36,7 +36,7 @@ def finished(trained, tmp_path):
 def quick(monkeypatch):
     """Leaves out the pictures and the StableHLO program, which take most of a tiny run's time."""
     monkeypatch.setattr(MatchingTask, "plots", lambda *_: {})
-    monkeypatch.setattr("gmtr_jax.inference.export.serialise", lambda *_: b"")
+    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
 
 
 def on_steps(monkeypatch, steps, change):

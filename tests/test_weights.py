@@ -15,8 +15,8 @@ from gmtr_jax import InputError, config
 from gmtr_jax.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Compute
 from gmtr_jax.backbones.batch_norm import BatchNorm
 from gmtr_jax.backbones.catalogue import load_network, make_network
-from gmtr_jax.backbones.tensor_files import read_tensors
 from gmtr_jax.backbones.transformer import Transformer
+from gmtr_jax.io.tensor_files import read_tensors
 from tests.reference import FIXTURES, assert_close, assert_relatively_close, load, under
 
 WEIGHTS = FIXTURES / "weights"

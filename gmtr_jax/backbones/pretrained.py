@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gmtr_jax.backbones.base import RGB
-from gmtr_jax.backbones.tensor_files import read_tensors
 from gmtr_jax.errors import InputError
+from gmtr_jax.io.tensor_files import read_tensors
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")

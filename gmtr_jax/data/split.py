@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from gmtr_jax.data.builder import Prepared
-from gmtr_jax.data.images import Frame, Preprocessing, decode, opened
+from gmtr_jax.data.framing import Frame, Preprocessing, decode
+from gmtr_jax.data.images import opened
 
 CACHE_BYTES = 2 * 2**30
 _FIRST_OUTLIER = 2**24  # labels from here on are those of added points, each its own

@@ -13,8 +13,8 @@ from jax import Array
 
 from gmtr_jax.matching.affinity import Affinities
 from gmtr_jax.matching.graph import Graph
+from gmtr_jax.matching.normalise import log_sinkhorn
 from gmtr_jax.matching.solver import Solution
-from gmtr_jax.ops import log_sinkhorn
 
 _REACH = 0.65  # how far a point may land from its partner, in root-mean-square radii of the point set
 _TURNS = np.exp(1j * np.radians([0, -60, 60]))  # starts for the fit, each tried plain and mirrored

@@ -12,7 +12,7 @@ from gmtr_jax.matching.affinity import Affinities, association_graph
 from gmtr_jax.matching.discrete import solve_discrete
 from gmtr_jax.matching.graph import Graph
 from gmtr_jax.matching.layers import dense
-from gmtr_jax.ops import log_sinkhorn, sinkhorn
+from gmtr_jax.matching.normalise import log_sinkhorn, sinkhorn
 
 WIDTH = 16
 

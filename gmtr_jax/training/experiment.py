@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 
 from gmtr_jax.compilation import keep_compiled_programs
 from gmtr_jax.errors import InputError, choose
-from gmtr_jax.inference.export import model_section, read_export, write_export
+from gmtr_jax.io.export import model_section, read_export, write_export
+from gmtr_jax.io.plots import save_figure
 from gmtr_jax.models import RUNTIME_SETTINGS, Variables, load_backbone
-from gmtr_jax.plots import save_figure
 from gmtr_jax.training import checkpoints
 from gmtr_jax.training.adapter_task import AdapterTask
 from gmtr_jax.training.hosts import all_agree, is_chief, say

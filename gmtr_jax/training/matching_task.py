@@ -13,13 +13,13 @@ from ml_collections import ConfigDict
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import InputError, choose
+from gmtr_jax.io.plots import PICTURE_SIZE, Panel, draw_matches
 from gmtr_jax.matching.discrete import black_box_loss
 from gmtr_jax.matching.graph import Graph, build_graph, sides
 from gmtr_jax.matching.losses import entropy_schedule, permutation_loss
 from gmtr_jax.matching.model import decide
 from gmtr_jax.matching.solver import Solution
 from gmtr_jax.models import Variables
-from gmtr_jax.plots import PICTURE_SIZE, Panel, draw_matches
 from gmtr_jax.training.metrics import auroc
 from gmtr_jax.training.pair_task import PairTask, class_means
 from gmtr_jax.training.sharding import Devices

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from gmtr_jax.errors import InputError
+from gmtr_jax.graphs.generated import random_problem
+from gmtr_jax.graphs.network import Association, association, network_starts, relaxed_cost
+from gmtr_jax.graphs.problems import FactoredCost, KoopmansBeckmann
+from gmtr_jax.graphs.qaplib import Instance, benchmark_instances
+from gmtr_jax.graphs.search import search
 from gmtr_jax.models import Variables, build_model
-from gmtr_jax.qap.generated import random_problem
-from gmtr_jax.qap.network import Association, association, network_starts, relaxed_cost
-from gmtr_jax.qap.problems import FactoredCost, KoopmansBeckmann
-from gmtr_jax.qap.qaplib import Instance, benchmark_instances
-from gmtr_jax.qap.search import search
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.task import Loss, Result
 

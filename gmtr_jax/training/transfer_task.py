@@ -17,8 +17,8 @@ from gmtr_jax.errors import InputError, choose
 from gmtr_jax.hough.flow import Transfer, transfer_loss
 from gmtr_jax.hough.kernels import expand_kernel, kernel_classes
 from gmtr_jax.hough.pck import THRESHOLDS, correct, reference_lengths
+from gmtr_jax.io.plots import PICTURE_SIZE, Panel, draw_flows, draw_kernels, draw_matches
 from gmtr_jax.models import Variables
-from gmtr_jax.plots import PICTURE_SIZE, Panel, draw_flows, draw_kernels, draw_matches
 from gmtr_jax.training.metrics import auroc
 from gmtr_jax.training.pair_task import PairTask, class_means
 from gmtr_jax.training.sharding import Devices

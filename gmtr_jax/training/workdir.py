@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from gmtr_jax.errors import InputError
 from gmtr_jax.files import write_whole
-from gmtr_jax.inference.export import model_section
+from gmtr_jax.io.export import model_section
 from gmtr_jax.models import RUNTIME_SETTINGS
 
 FORMAT_VERSION = 1

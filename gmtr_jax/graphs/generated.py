@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gmtr_jax.qap.problems import KoopmansBeckmann
+from gmtr_jax.graphs.problems import KoopmansBeckmann
 
 
 def random_problem(size: int, rng: np.random.Generator) -> KoopmansBeckmann:

@@ -12,7 +12,7 @@ from gmtr_jax.backbones.pretrained import Pretrained
 from gmtr_jax.backbones.resnet import ResNet
 from gmtr_jax.errors import InputError
 from gmtr_jax.hough.correlation import SCALES
-from gmtr_jax.inference.export import check_variables, write_export
+from gmtr_jax.io.export import check_variables, write_export
 
 _KINDS = {55: "psi", 15: "iso", 625: "full"}  # by the number of parameters in the 4-D kernel
 

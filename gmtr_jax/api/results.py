@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from jaxtyping import Float, Int
 
-from gmtr_jax.inference.photos import Photo
-from gmtr_jax.inference.points import Points
+from gmtr_jax.io.photos import Photo
+from gmtr_jax.io.points import Points
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,7 +59,7 @@ class Matches(Answer):
 
 
 def plot(answers: Sequence[Answer], path: str | os.PathLike[str] | None = None) -> "Figure":
-    from gmtr_jax import plots  # Matplotlib is slow to import
+    from gmtr_jax.io import plots  # Matplotlib is slow to import
 
     panels = []
     for answer in answers:

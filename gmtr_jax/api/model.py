@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from gmtr_jax.api.results import Answer, Matches
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.data.record import MAX_POINTS
 from gmtr_jax.errors import InputError
-from gmtr_jax.inference.photos import Box, ImageLike, Photo, read_photo
-from gmtr_jax.inference.points import Points, PointsLike, as_points
-from gmtr_jax.inference.results import Answer, Matches
+from gmtr_jax.io.photos import Box, ImageLike, Photo, read_photo
+from gmtr_jax.io.points import Points, PointsLike, as_points
 from gmtr_jax.matching.graph import build_graph
 from gmtr_jax.matching.model import decide
 from gmtr_jax.models import Variables, build_model, preprocessing

@@ -8,7 +8,7 @@ import numpy as np
 
 from gmtr_jax.data.tables import read_text
 from gmtr_jax.errors import InputError
-from gmtr_jax.qap.problems import MAX_SIZE, KoopmansBeckmann
+from gmtr_jax.graphs.problems import MAX_SIZE, KoopmansBeckmann
 
 
 class Instance(NamedTuple):

@@ -1,32 +1,23 @@
 """An image as a user holds it (a path, a PIL image or an array), taken into a model's frame."""
 
-import contextlib
-import io
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
-from numpy.typing import ArrayLike
 from PIL import Image
 
+from gmtr_jax.data.framing import Frame, Preprocessing, decode
 from gmtr_jax.data.images import (
-    Frame,
-    Preprocessing,
     check_geometry,
-    check_pixels,
     check_units,
-    decode,
-    opened,
     shown_size,
-    to_bytes,
 )
 from gmtr_jax.errors import InputError
-from gmtr_jax.inference.points import Points
+from gmtr_jax.io.pictures import ImageLike, as_pil
+from gmtr_jax.io.points import Points
 
-ImageLike = os.PathLike[str] | Image.Image | ArrayLike
 Box = Sequence[float] | np.ndarray | None
 
 _PREVIEW = 640  # the longer side of the copy that a result keeps for its plot
@@ -45,37 +36,13 @@ def read_photo(
 ) -> Photo:
     """Refuses a box or points that do not fit the image, before it decodes any pixel."""
     name = os.fspath(image) if isinstance(image, str | os.PathLike) else argument
-    with _as_pil(image, name) as picture:
+    with as_pil(image, name) as picture:
         size = shown_size(picture)
         frame = preprocessing.frame(size, _checked_box(box, points, size, name))
         shown, seen = decode(picture, frame)
         preview = [max(1, round(side * min(1, _PREVIEW / max(size)))) for side in size]
         small = shown.resize((preview[0], preview[1]), Image.Resampling.BILINEAR, reducing_gap=1)
         return Photo(name, size, frame, preprocessing.pixels(shown, seen), np.asarray(small))
-
-
-@contextlib.contextmanager
-def _as_pil(image: ImageLike, name: str) -> Iterator[Image.Image]:
-    if isinstance(image, str | os.PathLike | bytes):
-        with opened(io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser(), name) as picture:
-            yield picture
-        return
-    try:
-        picture = image if isinstance(image, Image.Image) else _from_array(np.asarray(image), name)
-        check_pixels(picture.size, name)
-        picture.load()  # now, or `decode` would shrink the caller's own image
-        yield picture
-    except InputError:
-        raise
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot use {name} as an image: {error}.") from error
-
-
-def _from_array(array: np.ndarray, name: str) -> Image.Image:
-    if array.dtype.kind not in "buif" or array.ndim not in (2, 3) or array.shape[2:] > (4,):
-        raise ValueError(f"it is {array.dtype}{list(array.shape)}, not numbers of shape [height, width(, channels)]")
-    check_pixels(array.shape[1::-1], name)
-    return Image.fromarray(to_bytes(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
 def _checked_box(box: Box, points: Points | None, size: tuple[int, int], name: str) -> list[float]:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gmtr_jax.api import calls as api
+from gmtr_jax.api.results import Answer, plot
 from gmtr_jax.compilation import cache_folder, keep_compiled_programs
 from gmtr_jax.errors import InputError
 from gmtr_jax.files import write_whole
-from gmtr_jax.inference import api
-from gmtr_jax.inference.results import Answer, plot
 
 MAX_PLOTTED = 24  # pairs in one picture
 

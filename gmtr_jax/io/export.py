@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 from gmtr_jax import config
 from gmtr_jax.errors import InputError, choose
 from gmtr_jax.files import write_whole
-from gmtr_jax.inference.stablehlo import serialise
+from gmtr_jax.io.stablehlo import serialise
 from gmtr_jax.models import RUNTIME_SETTINGS, Variables, preprocessing, random_variables
 
 FORMAT_VERSION = 1

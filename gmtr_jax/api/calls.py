@@ -4,11 +4,11 @@ import functools
 import os
 
 from gmtr_jax import config
-from gmtr_jax.inference.export import read_export
-from gmtr_jax.inference.model import Model
-from gmtr_jax.inference.photos import Box, ImageLike
-from gmtr_jax.inference.points import PointsLike
-from gmtr_jax.inference.results import Answer, Matches
+from gmtr_jax.api.model import Model
+from gmtr_jax.api.results import Answer, Matches
+from gmtr_jax.io.export import read_export
+from gmtr_jax.io.photos import Box, ImageLike
+from gmtr_jax.io.points import PointsLike
 from gmtr_jax.models import load_backbone
 
 ModelLike = Model | str | os.PathLike[str] | None

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from gmtr_jax.compilation import cache_folder, keep_compiled_programs
 from gmtr_jax.errors import InputError
-from gmtr_jax.qap.problems import KoopmansBeckmann, Lawler, Problem
-from gmtr_jax.qap.qaplib import read_matrices
-from gmtr_jax.qap.search import Solved, search
+from gmtr_jax.graphs.problems import KoopmansBeckmann, Lawler, Problem
+from gmtr_jax.graphs.qaplib import read_matrices
+from gmtr_jax.graphs.search import Solved, search
 
 if TYPE_CHECKING:
-    from gmtr_jax.inference.api import ModelLike
+    from gmtr_jax.api.calls import ModelLike
 
 
 def solve_qap(a: ArrayLike, b: ArrayLike, seconds: float = 5.0, seed: int = 0, model: "ModelLike" = None) -> Solved:
@@ -48,8 +48,8 @@ def _solve(problem: Problem, seconds: float, seed: int, model: "ModelLike") -> S
         raise InputError(f"seconds must be finite, and it and the seed at least 0, not {seconds} and {seed}.")
     starts = None
     if model is not None:
-        from gmtr_jax.inference.api import as_model  # these load Flax, which the search does not need
-        from gmtr_jax.qap.network import network_starts
+        from gmtr_jax.api.calls import as_model  # these load Flax, which the search does not need
+        from gmtr_jax.graphs.network import network_starts
 
         loaded = as_model(model)
         loaded.require("solve a QAP", "qap")

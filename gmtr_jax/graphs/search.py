@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
+from gmtr_jax.graphs.problems import Problem
 from gmtr_jax.ops.tabu import QuadraticCost, tabu_search
-from gmtr_jax.qap.problems import Problem
 
 Starts = Callable[[np.random.Generator], Int[np.ndarray, " size"]]
 

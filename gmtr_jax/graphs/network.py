@@ -11,10 +11,11 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from gmtr_jax.arrays import AnyArray
+from gmtr_jax.graphs.problems import NEIGHBOURS, FactoredCost, Problem
+from gmtr_jax.graphs.search import Starts, padded_length
+from gmtr_jax.matching.normalise import log_sinkhorn
 from gmtr_jax.matching.transformer import TransformerSolver
-from gmtr_jax.ops import hungarian, log_sinkhorn
-from gmtr_jax.qap.problems import NEIGHBOURS, FactoredCost, Problem
-from gmtr_jax.qap.search import Starts, padded_length
+from gmtr_jax.ops import hungarian
 
 MAX_NETWORK_SIZE = 128  # above it, the search runs alone
 

@@ -1,1 +1,0 @@
-"""Using a model: matching and transferring on photos, and the export format."""

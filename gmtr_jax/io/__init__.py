@@ -1,0 +1,1 @@
+"""Files: photos, points, weights, exports and their migration, tables and plots."""
