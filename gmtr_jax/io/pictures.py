@@ -8,13 +8,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
+from PIL import Image, ImageFile
 
-from gmtr_jax.data.images import (
-    check_pixels,
-    opened,
-    to_bytes,
-)
+from gmtr_jax.data.images import opened
+from gmtr_jax.data.pixels import check_pixels, from_array
 from gmtr_jax.errors import InputError
 
 ImageLike = os.PathLike[str] | Image.Image | ArrayLike
@@ -22,12 +19,14 @@ ImageLike = os.PathLike[str] | Image.Image | ArrayLike
 
 @contextlib.contextmanager
 def as_pil(image: ImageLike, name: str) -> Iterator[Image.Image]:
+    if isinstance(image, ImageFile.ImageFile) and image.filename and _would_lose_depth(image):
+        image = os.fsdecode(image.filename)
     if isinstance(image, str | os.PathLike | bytes):
         with opened(io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser(), name) as picture:
             yield picture
         return
     try:
-        picture = image if isinstance(image, Image.Image) else _from_array(np.asarray(image), name)
+        picture = image if isinstance(image, Image.Image) else from_array(np.asarray(image), name)
         check_pixels(picture.size, name)
         picture.load()  # now, or `decode` would shrink the caller's own image
         yield picture
@@ -37,8 +36,7 @@ def as_pil(image: ImageLike, name: str) -> Iterator[Image.Image]:
         raise InputError(f"Cannot use {name} as an image: {error}.") from error
 
 
-def _from_array(array: np.ndarray, name: str) -> Image.Image:
-    if array.dtype.kind not in "buif" or array.ndim not in (2, 3) or array.shape[2:] > (4,):
-        raise ValueError(f"it is {array.dtype}{list(array.shape)}, not numbers of shape [height, width(, channels)]")
-    check_pixels(array.shape[1::-1], name)
-    return Image.fromarray(to_bytes(array[..., 0] if array.shape[2:] == (1,) else array))
+def _would_lose_depth(image: ImageFile.ImageFile) -> bool:
+    """Whether Pillow has yet to decode a single image of 16-bit colour, of which it keeps only the upper 8 bits."""
+    is_deep = any(";16" in str(raw_mode) for *_, raw_mode in image.tile)  # such as "RGB;16B"
+    return is_deep and image.mode in ("RGB", "RGBA") and not getattr(image, "is_animated", False)
