@@ -1,17 +1,25 @@
 """Files of points, as people and spreadsheets save them."""
 
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from gmtr_jax import InputError
+from gmtr_jax.data.images import check_units
 from gmtr_jax.io.points import as_points
 
 XY, NAMES = [[10.5, 20], [30, 40.25], [5, 6]], ("nose", "007", "Öhr")
+FILES = Path(__file__).parent / "fixtures/points"  # for a photo of 512 x 600 pixels
+FACE, HIDDEN = [[222, 190], [306, 187], [267, 232]], [np.nan, np.nan]
 
 
-def read(tmp_path, text):
+def read(tmp_path, text, image=None, encoding="utf-8"):
     path = tmp_path / ("points.JSON" if text.startswith(("[", "{")) else "points.csv")
-    path.write_bytes(text.encode())
-    return as_points(path, "points")
+    path.write_bytes(text.encode(encoding))
+    return as_points(path, "points", image)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +80,27 @@ def test_no_points(tmp_path, text):
         ("down,across\n1,2", "line 1: this header does not say"),
         ("abc,2\n3,4", "line 1: x is 'abc'"),
         ("1,2\n3", "line 2: y is missing"),
-        ("x,y\n1,2\nNaN,3", "line 3: x is NaN, which is not finite"),
+        ("x,y\n1,2\ninf,NaN", "line 3: x is 'inf', which is not finite"),
+        ("[[1, 2], [NaN, Infinity]]", "point 2 is not finite"),
+        ("name,x,y\na,1,2\n# a remark\nb,3,4", "line 3: x is missing"),
+        (",\n1,2", "line 1: this is an empty row or a hidden point"),
+        ("0\t1\n5\t6", "pandas's default header"),
+        ("0,1,2\nnose,5,6", "pandas's default header"),
+        ("x_mm,y_mm\n1,2", "'mm', not pixels"),
+        ("x %,y %\n1,2", "'%', not pixels"),
+        ("X [0-1];Y [0-1]\n1;0", "'0-1', not pixels"),
+        ("Centroid X µm\tCentroid Y µm\n1\t2", "'µm', not pixels"),
+        ("x,y,unit\n1,2,cm", "line 2: the point is in 'cm'"),
+        ('[{"x (mm)": 1, "y (mm)": 2}]', "'mm', not pixels"),
+        ('{"units": "mm", "points": [[1, 2]]}', "'mm', not pixels"),
+        ('[{"x": 40, "y": 30, "keypointlabels": ["eye"]}]', "percent"),
+        ('[{"value": {"x": 40, "y": 30}}]', "lacks x or y"),
+        ("[[true, 2]]", "it has True"),
+        ("index,axis-0,axis-1,axis-2\n0,3,190,222", "points of a stack"),
+        ("X,Y,Slice\n1,2,1\n3,4,2", "frame or slice column has 2 values"),
+        ("x,y,visible\n1,2,FALSCH", "visible is 'FALSCH'"),
+        ("a,1,2\nb,3,4\nMean,9,9", "line 3: 'mean' is a point, or a summary"),
+        ("PK\3\4\0\0", "not a text file"),
         ("x;y\n1,234;5", "thousands separator or a decimal mark"),
         ("a;1.171;200", "thousands separator or a decimal mark"),
         ("Point name x y score\nnose 1 2 3", "has 4 words, but the header has 5"),
@@ -88,3 +116,129 @@ def test_no_points(tmp_path, text):
 def test_doubtful_files_are_refused_by_name(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"points\.\w+.*{message}"):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "xy", "names"),
+    [
+        ("imagej_summarize.csv", FACE, ()),
+        ("napari.csv", FACE, ()),
+        ("qupath.tsv", FACE[:1], ("a",)),
+        ("label_studio_percent.json", [[222, 190], [267, 232]], ("eye", "nose")),
+        ("visible_zero.csv", [[267, 232], HIDDEN, [266, 328]], ("nose", "ear", "chin")),
+        ("several_images.csv", [[100, 100], [50, 60]], ("nose", "ear")),
+        ("cp1252.csv", [[222.5, 190], [267, 232]], ("œil", "nez")),
+        ("utf16.txt", [[222, 190], [267, 232]], ("œil", "nez")),
+    ],
+)
+def test_files_from_other_tools(name, xy, names):
+    found = as_points(FILES / name, "points", "photos/b.jpg")
+    np.testing.assert_allclose(found.xy, xy, atol=0.03)
+    assert found.names == names
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("pandas_default_header.csv", "line 1: 0,1 could be a point or pandas's default header"),
+        ("pandas_default_header_index.csv", "pandas's default header"),
+        ("units_mm.csv", "'mm', not pixels"),
+        ("units_pct.csv", "'%', not pixels"),
+        ("imagej_inch.csv", "within a few pixels of the corner"),
+        ("several_images.csv", "the column 'image' lists 2 images"),
+    ],
+)
+def test_doubtful_files_from_other_tools(name, message):
+    with pytest.raises(ValueError, match=message):
+        check_units(as_points(FILES / name, "points").xy, (), (512, 600))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_short_files_keep_their_letters(tmp_path, encoding):
+    for name in "é", "Öhr", "œil", "niño", "Fuß", "€", "º":
+        assert read(tmp_path, f"{name},1,2", encoding=encoding).names == (name,)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"x,y\n1,2\n{row}\n5,6" for row in ("NaN,nan", "NA,NA", "null,4", "3,", ",", "#N/A,#N/A")),
+        "1,2\n,\n5,6\n,\n",
+        "1 2\nnan nan\n5 6",
+        "a,1,2\nb,,\n,,\nc,5,6",
+        "1,2,a\nNA,NA,b\n5,6,c",
+        "x;y;Visibility\n1;2;2\n0;0;0,0\n5;6;TRUE",
+        "name,x,y\na,1,2\nb,,\nc,5,6\nMean,3,4\nSD,2.83,2.83",
+        *(f"[[1, 2], {entry}, [5, 6]]" for entry in ("null", "[null, null]", "[NaN, 4]", '["NA", ""]')),
+        '{"a": [1, 2], "b": {"x": 0, "y": 0, "visible": false}, "c": [5, 6]}',
+    ],
+)
+def test_a_hidden_point_keeps_its_row(tmp_path, text):
+    np.testing.assert_array_equal(read(tmp_path, text).xy, [[1, 2], HIDDEN, [5, 6]])
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        np.array([[1, 2], [3, np.nan], [5, 6]]),
+        np.ma.masked_equal([[1, 2], [0, 0], [5, 6]], 0),
+        [[1, 2], None, [5, 6]],
+        [[1, 2], [None, None], [5, 6]],
+        np.array([["1", "2"], ["NA", ""], ["5", "6"]]),
+        {"a": np.array([1, 2]), "b": np.nan, "c": (5, 6)},
+    ],
+)
+def test_hidden_points_in_python(points):
+    before = repr(points)
+    np.testing.assert_array_equal(as_points(points, "points").xy, [[1, 2], HIDDEN, [5, 6]])
+    assert repr(points) == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,x,y\ndogs/1.jpg,1,2\ncats\\1.JPG,3,4\n1.jpg,5,6",
+        "image,x,y\n11,1,2\n1,3,4",
+        " ,Label,X,Y\n1,2.jpg:0001,1,2\n2,1.jpg:0002,3,4",
+        "2.jpg,1,2\n../cats/1.jpg,3,4",
+        '[{"image": "2.jpg", "x": 1, "y": 2}, {"image": "1.jpg", "x": 3, "y": 4}]',
+    ],
+)
+def test_the_photo_chooses_its_rows(tmp_path, text):
+    assert read(tmp_path, text, "pets/cats/1.jpg").xy.tolist() == [[3, 4]]
+    with pytest.raises(InputError, match=r"lists \d images.*but not birds/7\.jpg"):
+        read(tmp_path, text, "birds/7.jpg")
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "end"),
+    [
+        ("", "1,2\n", ""),
+        ("", "1,2\r", ""),
+        ("", "1 ", ""),
+        ("", "1", "a"),
+        ("x,y\n", "1" * 200 + ",2\n", ""),
+        ("", "1," * 9 + "1" * 160 + "\n", ""),
+        ("[", "[1,2],", "[1,2]]"),
+        ("[", "{},", "{}]"),
+        ("[", "[", ""),
+    ],
+    ids=range(9),
+)
+def test_a_huge_file_is_refused_quickly(tmp_path, start, repeated, end):
+    path = tmp_path / ("points.json" if start == "[" else "points.csv")
+    path.write_text(start + repeated * ((8 * 2**20 - 20) // len(repeated)) + end)
+    began = time.process_time()
+    with pytest.raises(InputError, match=r"^.{,400}$"):
+        as_points(path, "points")
+    assert time.process_time() - began < 1
+
+
+def test_too_many_points_cost_little_memory_and_the_most_allowed_are_read(tmp_path):
+    assert len(read(tmp_path, "1.5,2\n" * 16_384).xy) == 16_384
+    tracemalloc.start()
+    with pytest.raises(InputError, match="too many for a file of points"):
+        read(tmp_path, "1,2\n" * 2_000_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 64 * 2**20
