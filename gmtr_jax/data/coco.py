@@ -1,0 +1,126 @@
+"""The reader of COCO keypoints files."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gmtr_jax.data.annotations import Annotation, split_named
+from gmtr_jax.data.columns import says_hidden
+from gmtr_jax.data.source import reading
+from gmtr_jax.data.text_files import is_missing, parse_json, quoted, read_text
+from gmtr_jax.errors import InputError
+
+Entry = Mapping[str, Any]
+
+_SECTIONS = ("images", "categories", "annotations")
+_IS_CROWD = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+class _Section:
+    """A file's images or categories, by id."""
+
+    def __init__(self, name: str, entries: Sequence[Entry], defining: Sequence[str]) -> None:
+        """Entries that agree in their `defining` fields are the same thing, listed twice."""
+        self._name, self._defining = name, defining
+        self._by_id: dict[str, list[Entry]] = {}
+        for number, entry in enumerate(entries, start=1):
+            if not isinstance(entry, dict) or "id" not in entry:
+                raise ValueError(f"entry {number} of its {name} has no id")
+            self._by_id.setdefault(_id(entry["id"]), []).append(entry)
+
+    def find(self, annotation: Entry, field: str) -> Entry:
+        wanted = _id(annotation[field])
+        if wanted not in self._by_id:
+            raise ValueError(f"its {field} is {wanted}, but none of the file's {self._name} has that id")
+        *others, last = self._by_id[wanted]
+        for other in others:
+            for key in self._defining:
+                if other.get(key) != last.get(key):
+                    raise ValueError(
+                        f"two {self._name} have the id {wanted}, with the {key} {quoted(other.get(key))} and "
+                        f"{quoted(last.get(key))}. If files were merged, give each its own id"
+                    )
+        return last
+
+
+def _id(value: object) -> str:
+    """Tools write one id as 7, 7.0 or "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def read_coco(path: Path, folder: Path) -> list[Annotation]:
+    """The objects that have visible points. The images are under `folder`."""
+    content = parse_json(read_text(path), path)
+    for section in _SECTIONS:
+        if not isinstance(content, dict) or not isinstance(content.get(section), list):
+            raise InputError(f"{path} is not a COCO keypoints file: it has no list of {section}.")
+    with reading(path):
+        images = _Section("images", content["images"], ["file_name", "split"])
+        categories = _Section("categories", content["categories"], ["name", "keypoints"])
+
+    objects = []
+    for number, annotation in enumerate(content["annotations"], start=1):
+        origin = f"{path}, annotation {number}"
+        with reading(Path(origin)):
+            if not annotation.get("keypoints") or _is_crowd(annotation.get("iscrowd")):
+                continue
+            image, category = images.find(annotation, "image_id"), categories.find(annotation, "category_id")
+            item = Annotation(
+                origin=origin,
+                image=folder / image["file_name"].replace("\\", "/"),
+                category=str(category["name"]),
+                box=_box(annotation.get("bbox")),
+                split=split_named(str(image.get("split") or "")),
+                size=_size(image),
+                points=_visible_points(annotation["keypoints"], category.get("keypoints"), origin),
+            )
+        if item.points:
+            objects.append(item)
+    return objects
+
+
+def _is_crowd(value: object) -> bool:
+    if is_missing(value):
+        return False
+    word = str(value).strip().lower()
+    if word not in _IS_CROWD:
+        raise ValueError(f"iscrowd is {quoted(value)}, not 0 or 1")
+    return _IS_CROWD[word]
+
+
+def _number(value: Any) -> float:
+    return math.nan if is_missing(value) else float(value)
+
+
+def _size(image: Entry) -> tuple[int, int] | None:
+    """Tools that do not know it leave it out, or write 0 or -1."""
+    width, height = _number(image.get("width")), _number(image.get("height"))
+    return (int(width), int(height)) if width > 0 and height > 0 else None
+
+
+def _box(bbox: Any) -> tuple[float, ...]:
+    if not bbox:
+        return ()
+    if not isinstance(bbox, list) or len(bbox) != 4:
+        raise ValueError(f"its bbox is {quoted(bbox)}, not [left, top, width, height]")
+    if all(map(is_missing, bbox)):
+        return ()
+    left, top, width, height = map(_number, bbox)
+    return left, top, left + width, top + height
+
+
+def _visible_points(values: Any, names: Any, origin: str) -> dict[str, tuple[float, float, str]]:
+    if not isinstance(values, list) or any(isinstance(value, list | dict) for value in values):
+        raise ValueError("its keypoints must be one flat list: x, y, visibility, x, y, visibility and so on")
+    names = [str(name) for name in names or range(len(values) // 3)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"its category names the keypoint {max(names, key=names.count)!r} twice")
+    if len(values) != 3 * len(names):
+        raise ValueError(f"it needs x, y and visibility for each of {len(names)} keypoints, not {len(values)} values")
+    points = {}
+    for position, name in enumerate(names):
+        x, y, visibility = values[3 * position : 3 * position + 3]
+        if not any(map(is_missing, (x, y, visibility))) and not says_hidden(visibility):
+            points[name] = float(x), float(y), origin
+    return points
