@@ -1,8 +1,10 @@
 """The readers of the published data sets: on mock-ups of their layouts and, where present, on the real files."""
 
+import gzip
 import io
 import json
 import pickle
+import resource
 import shutil
 import subprocess
 import sys
@@ -51,7 +53,8 @@ def aligned(split, pair):
 
 
 @pytest.fixture
-def mock_willow(tmp_path):
+def mock_willow(tmp_path, monkeypatch):
+    monkeypatch.setattr(willow, "PHOTOS", dict.fromkeys(willow.CATEGORIES, 23))
     for category in willow.CATEGORIES:
         for i in range(23):
             path = tmp_path / "root/WILLOW-ObjectClass" / category / f"{i:02}.png"
@@ -80,6 +83,52 @@ def test_changed_files_are_noticed_and_damaged_ones_named(mock_willow):
     path.write_text("rubbish")
     with pytest.raises(InputError, match=r"Cannot read .*Duck/03\.mat"):
         prepare("willow", mock_willow)
+
+
+def test_a_half_unpacked_willow_is_refused(mock_willow):
+    (mock_willow / "WILLOW-ObjectClass/Duck/03.png").unlink()
+    with pytest.raises(InputError, match=r"Duck holds 22 usable photos \(03\.png is missing\)"):
+        prepare("willow", mock_willow)
+
+
+def test_a_truncated_photo_stops_the_preparation(mock_willow):
+    path = mock_willow / "WILLOW-ObjectClass/Car/03.png"
+    Image.effect_noise((60, 40), 50).save(path, "JPEG")
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(InputError, match=r"Car/03.*truncated"):
+        prepare("willow", mock_willow)
+
+
+@pytest.mark.parametrize("form", ["tar.gz", "zip"])
+def test_an_archive_that_fails_its_checksum_is_refused(form, mock_willow):
+    folder, path = mock_willow / "WILLOW-ObjectClass", mock_willow / f"WILLOW-ObjectClass.{form}"
+    if form == "zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            for file in folder.glob("*/*"):
+                archive.write(file, file.relative_to(mock_willow))
+    else:
+        shutil.make_archive(mock_willow / "plain", "tar", mock_willow, folder.name)
+        path.write_bytes(gzip.compress((mock_willow / "plain.tar").read_bytes(), compresslevel=0))
+    shutil.rmtree(folder)
+    path.write_bytes(path.read_bytes().replace(b"Created on", b"created on", 1))  # only a checksum can tell
+    with pytest.raises(InputError, match=r"Cannot unpack .*WILLOW-ObjectClass.*CRC"):
+        prepare("willow", mock_willow)
+
+
+@pytest.mark.parametrize(("packed", "room"), [(True, 100), (False, 100), (False, 5000)])
+def test_a_disk_that_fills_is_named_and_leaves_nothing_half_made(packed, room, mock_willow, tmp_path, capsys):
+    if packed:
+        shutil.make_archive(mock_willow / "WILLOW-ObjectClass", "gztar", mock_willow, "WILLOW-ObjectClass")
+        shutil.rmtree(mock_willow / "WILLOW-ObjectClass")
+    cache, limits = tmp_path / "cache", resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # a write beyond it fails as on a full disk
+    try:
+        with pytest.raises(OSError, match=r"Cannot prepare willow in .*too large.*If that disk is full"):
+            prepare("willow", mock_willow, cache=str(cache))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path.name for path in cache.rglob("*") if path.is_file()} <= {"lock"}
+    assert len(pairs(prepare("willow", mock_willow, cache=str(cache)), "test").split) == 15
 
 
 def test_hosts_without_the_originals_use_the_shared_copy(mock_willow, tmp_path):

@@ -14,7 +14,7 @@ import filelock
 import numpy as np
 import tensorflow_datasets as tfds
 
-from gmtr_jax.data.images import check_geometry, opened, shown_size
+from gmtr_jax.data.images import as_shown, check_geometry, opened
 from gmtr_jax.data.record import DIFFICULTIES, Record
 from gmtr_jax.data.source import Layout, Source, reading
 from gmtr_jax.errors import InputError
@@ -46,7 +46,7 @@ class Prepared:
 class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
     """Prepares a data set from its original files, once for each state of those files."""
 
-    VERSION = tfds.core.Version("1.1.0")
+    VERSION = tfds.core.Version("1.2.0")  # raise it when the readers change, so that older copies are not trusted
     LAYOUT: ClassVar[Layout | None] = None
     LISTS_PAIRS: ClassVar[bool] = False  # otherwise any two records of a category are a pair
     THRESHOLD: ClassVar[str] = "box"  # what its PCK is usually relative to
@@ -66,16 +66,28 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
     def prepare(self) -> Path:
         """The folder of the prepared data. Any number of processes may ask at once."""
         folder, top = Path(self.data_dir), Path(self.data_dir_root)
-        if not folder.exists():  # TFDS renames it into place when it is whole
+        if folder.exists():  # TFDS renames it into place when it is whole, and deletes it otherwise
+            return folder
+        try:
             top.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(top / "lock"), contextlib.ExitStack() as stack:
+            with filelock.FileLock(top / "lock"):
                 if not folder.exists():
-                    print(f"Preparing {self.name} in {top}", file=sys.stderr)
-                    if self._source:
-                        self._parts = stack.enter_context(self._source.open(top))
-                    stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # TFDS speaks of downloading
-                    self.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+                    self._write(top)
+        except (OSError, RuntimeError) as error:  # ArrayRecord reports a failed write as a RuntimeError
+            cause = " ".join(str(error).split())
+            raise OSError(
+                f"Cannot prepare {self.name} in {top}: {cause}. If that disk is full, free some space or set "
+                "$GMTR_CACHE_DIR to a folder on another."
+            ) from error
         return folder
+
+    def _write(self, top: Path) -> None:
+        print(f"Preparing {self.name} in {top}", file=sys.stderr)
+        with contextlib.ExitStack() as stack:
+            if self._source:
+                self._parts = stack.enter_context(self._source.open(top))
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # TFDS speaks of downloading
+            self.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
     def _info(self) -> tfds.core.DatasetInfo:
         def array(dtype: type, *shape: int | None) -> tfds.features.Tensor:
@@ -118,8 +130,10 @@ def _checked(record: Record) -> dict[str, Any]:
     points = np.asarray(record.points, np.float32).reshape(-1, 2)
     if len(set(record.labels)) != len(points):
         raise ValueError(f"its {len(points)} points do not each have a label of their own")
+    if np.isnan(points).any():
+        raise ValueError(f"point {np.isnan(points).any(1).argmax() + 1} is not finite")
     with opened(io.BytesIO(record.image), f"{record.category}/{record.name}") as image:
-        size = shown_size(image)
+        size = as_shown(image).size  # decoded in full, so that a damaged photo stops the preparation, not the training
     check_geometry(points, record.box, size, slack=np.inf)  # the published protocols keep points anywhere
     return vars(record) | {
         "size": np.array(size, np.int32),

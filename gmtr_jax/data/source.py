@@ -3,19 +3,23 @@
 import contextlib
 import dataclasses
 import fnmatch
+import gzip
 import hashlib
 import itertools
 import os
-import shutil
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gmtr_jax.errors import InputError
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+_CHUNK_BYTES = 2**20
+# zipfile raises RuntimeError where a header claims encryption or an unknown compression.
+_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError, UnicodeError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,13 +123,18 @@ def _search(places: list[Path], layout: Layout) -> dict[str, Path]:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
+    """Refuses an archive that fails its checksum. A full disk is left to raise its OSError."""
     try:
         if archive.suffix.lower() == ".zip":
-            shutil.unpack_archive(archive, folder, "zip")
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)
         else:
-            shutil.unpack_archive(archive, folder, "tar", filter="data")
-    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
-        raise InputError(f"Cannot unpack {archive}; its download may be incomplete: {error}") from error
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+                while tar.fileobj.read(_CHUNK_BYTES):  # gzip's checksum comes after the last file, where tar stops
+                    pass
+    except _DAMAGED as error:
+        raise InputError(f"Cannot unpack {archive}; its download may be damaged or incomplete: {error}") from error
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from gmtr_jax.data.record import Record
 from gmtr_jax.data.source import Layout, reading
 from gmtr_jax.errors import InputError
 
-CATEGORIES = ("Car", "Duck", "Face", "Motorbike", "Winebottle")
+PHOTOS = {"Car": 40, "Duck": 50, "Face": 108, "Motorbike": 40, "Winebottle": 66}  # without the malformed face
+CATEGORIES = tuple(PHOTOS)
 TRAINING_IMAGES = 20
 _MALFORMED = "image_0160"  # a face with 8 points, so its labels are unknown; the standard split omits it
 
@@ -26,6 +27,20 @@ _IN_PF_WILLOW = {
     }.items()
     for suffix in suffixes.split()
 }
+
+
+def _photos(folder: Path, category: str) -> list[Path]:
+    """All of a class's photos, by name. One more or fewer would shift the standard split."""
+    photos = [path for path in sorted(folder.glob("[!.]*.png")) if path.stem != _MALFORMED]
+    if len(photos) != PHOTOS[category]:
+        labelled = {path.stem for path in folder.glob("[!.]*.mat")} - {_MALFORMED}
+        lost = sorted(labelled - {path.stem for path in photos})
+        example = f" ({lost[0]}.png is missing)" if lost else ""
+        raise InputError(
+            f"{folder} holds {len(photos)} usable photos{example}, but Willow's {category} class has "
+            f"{PHOTOS[category]}, and the standard split needs exactly those. Unpack WILLOW-ObjectClass again."
+        )
+    return photos
 
 
 def _record(image: Path, category: str) -> Record:
@@ -56,13 +71,7 @@ class Willow(KeypointBuilder):
     def read(self, parts: Mapping[str, Path]) -> Mapping[str, Iterable[Record]]:
         train, test = [], []
         for category in CATEGORIES:
-            photos = [path for path in sorted(parts[category].glob("[!.]*.png")) if path.stem != _MALFORMED]
-            if len(photos) < TRAINING_IMAGES + 2:
-                raise InputError(
-                    f"{parts[category]} holds {len(photos)} PNG photos, too few for {TRAINING_IMAGES} training "
-                    f"photos and a test pair. The full set has 40 or more in each class."
-                )
-            records = [_record(path, category) for path in photos]
+            records = [_record(path, category) for path in _photos(parts[category], category)]
             train += records[:TRAINING_IMAGES]
             test += records[TRAINING_IMAGES:]
         apart = [record for record in train + test if record.name not in _IN_PF_WILLOW]
