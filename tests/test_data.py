@@ -116,14 +116,14 @@ def test_an_archive_that_fails_its_checksum_is_refused(form, mock_willow):
 
 
 @pytest.mark.parametrize(("packed", "room"), [(True, 100), (False, 100), (False, 5000)])
-def test_a_disk_that_fills_is_named_and_leaves_nothing_half_made(packed, room, mock_willow, tmp_path, capsys):
+def test_a_disk_that_fills_is_named_and_leaves_nothing_half_made(packed, room, mock_willow, tmp_path):
     if packed:
         shutil.make_archive(mock_willow / "WILLOW-ObjectClass", "gztar", mock_willow, "WILLOW-ObjectClass")
         shutil.rmtree(mock_willow / "WILLOW-ObjectClass")
     cache, limits = tmp_path / "cache", resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # a write beyond it fails as on a full disk
     try:
-        with pytest.raises(OSError, match=r"Cannot prepare willow in .*too large.*If that disk is full"):
+        with pytest.raises(OSError, match=r"Cannot prepare willow in .*too large. Free some space"):
             prepare("willow", mock_willow, cache=str(cache))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -2,9 +2,11 @@
 
 import abc
 import contextlib
+import errno
 import hashlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +20,8 @@ from gmtr_jax.data.images import as_shown, check_geometry, opened
 from gmtr_jax.data.record import DIFFICULTIES, Record
 from gmtr_jax.data.source import Layout, Source, reading
 from gmtr_jax.errors import InputError
+
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 tfds.disable_progress_bar()
 # TFDS warns of each folder that it has not prepared yet.
@@ -73,12 +77,8 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
             with filelock.FileLock(top / "lock"):
                 if not folder.exists():
                     self._write(top)
-        except (OSError, RuntimeError) as error:  # ArrayRecord reports a failed write as a RuntimeError
-            cause = " ".join(str(error).split())
-            raise OSError(
-                f"Cannot prepare {self.name} in {top}: {cause}. If that disk is full, free some space or set "
-                "$GMTR_CACHE_DIR to a folder on another."
-            ) from error
+        except (OSError, RuntimeError) as error:  # ArrayRecord reports a failed write only in a RuntimeError's words
+            raise OSError(f"Cannot prepare {self.name} in {top}: {_cause(error)}") from error
         return folder
 
     def _write(self, top: Path) -> None:
@@ -124,6 +124,13 @@ class KeypointBuilder(tfds.core.GeneratorBasedBuilder, abc.ABC):
             self._digest.update(b"".join(example[key].tobytes() for key in ("points", "box", "partners")))
             self.info.metadata["digest"] = self._digest.hexdigest()[:16]
             yield index, example
+
+
+def _cause(error: Exception) -> str:
+    for words in _NO_ROOM:
+        if words in str(error):
+            return f"{words}. Free some space, or set $GMTR_CACHE_DIR to a folder on another disk."
+    return str(error)
 
 
 def _checked(record: Record) -> dict[str, Any]:

@@ -20,9 +20,9 @@ _IS_CROWD = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "
 class _Section:
     """A file's images or categories, by id."""
 
-    def __init__(self, name: str, entries: Sequence[Entry], defining: Sequence[str]) -> None:
-        """Entries that agree in their `defining` fields are the same thing, listed twice."""
-        self._name, self._defining = name, defining
+    def __init__(self, name: str, entries: Sequence[Entry], required: str, optional: str) -> None:
+        """Entries that agree in the `required` and the `optional` field are the same thing, listed twice."""
+        self._name, self._required, self._optional = name, required, optional
         self._by_id: dict[str, list[Entry]] = {}
         for number, entry in enumerate(entries, start=1):
             if not isinstance(entry, dict) or "id" not in entry:
@@ -34,8 +34,10 @@ class _Section:
         if wanted not in self._by_id:
             raise ValueError(f"its {field} is {wanted}, but none of the file's {self._name} has that id")
         *others, last = self._by_id[wanted]
+        if self._required not in last:
+            raise ValueError(f"among the {self._name}, the one with the id {wanted} has no {self._required}")
         for other in others:
-            for key in self._defining:
+            for key in self._required, self._optional:
                 if other.get(key) != last.get(key):
                     raise ValueError(
                         f"two {self._name} have the id {wanted}, with the {key} {quoted(other.get(key))} and "
@@ -56,8 +58,8 @@ def read_coco(path: Path, folder: Path) -> list[Annotation]:
         if not isinstance(content, dict) or not isinstance(content.get(section), list):
             raise InputError(f"{path} is not a COCO keypoints file: it has no list of {section}.")
     with reading(path):
-        images = _Section("images", content["images"], ["file_name", "split"])
-        categories = _Section("categories", content["categories"], ["name", "keypoints"])
+        images = _Section("images", content["images"], required="file_name", optional="split")
+        categories = _Section("categories", content["categories"], required="name", optional="keypoints")
 
     objects = []
     for number, annotation in enumerate(content["annotations"], start=1):

@@ -54,7 +54,7 @@ def _read_value(points: Any, image: str | None) -> tuple[ArrayLike, list[str]]:
     if isinstance(points, Mapping):
         return read_list(points, image)
     try:
-        xy = np.ma.filled(np.ma.asarray(points, float), np.nan)
+        xy: np.ndarray = np.ma.filled(np.ma.asarray(points, float), np.nan)
     except (TypeError, ValueError):  # perhaps with None or "NA" for hidden points
         return read_list(list(np.asarray(points, object)), image)
     if xy.shape != (0,) and xy.shape[1:] != (2,):
