@@ -6,21 +6,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import ArrayLike, Bool, Float, Int
+from jaxtyping import ArrayLike, Bool, Float, Int, Real
 
 from gmtr_jax.ops.masks import matrix_masks
+from gmtr_jax.ops.reduction import reduce_costs
+
+SAFE_SIZE = 1e300  # sums of smaller scores do not overflow float64
+SAFE_RATIO = 2.0**24  # beside a score this much larger, float64 still keeps more digits than float32 has
 
 
 def hungarian(
-    scores: Float[ArrayLike, "*batch rows cols"],
+    scores: Real[ArrayLike, "*batch rows cols"],
     row_mask: Bool[ArrayLike, "*batch rows"] | None = None,
     col_mask: Bool[ArrayLike, "*batch cols"] | None = None,
 ) -> Int[Array | np.ndarray, "*batch rows"]:
     """The one-to-one assignment with the largest total score: each row's column, or -1.
 
-    Masked and surplus rows get -1. NaN and -inf are chosen only where nothing else is left. Concrete
-    inputs are solved on the host by SciPy, which is far quicker, and give a NumPy array; under a JAX
-    transformation the solver is optax's, on the device. The two may break ties differently.
+    Masked and surplus rows get -1. Huge scores that forbid or force a match do not drown the others, and NaN and -inf
+    are chosen only where nothing else is left. Concrete inputs are solved on the host by SciPy, which is far quicker,
+    and give a NumPy array; under a JAX transformation the solver runs on the device. The two may break ties
+    differently.
     """
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((scores, row_mask, col_mask)))
     xp = jnp if traced else np
@@ -28,38 +33,36 @@ def hungarian(
     rows, cols = matrix_masks(xp, scores.shape, row_mask, col_mask)
     if scores.size == 0:
         return xp.full(scores.shape[:-1], -1, np.int32)
-    if not traced and np.isfinite(scores).all():
-        return _solve_on_host(np.negative(scores, dtype=float), rows, cols)
-
-    scores = jax.lax.stop_gradient(scores).astype(jnp.result_type(float)) if traced else scores.astype(float)
-    valid = rows[..., :, None] & cols[..., None, :]
-    finite = valid & xp.isfinite(scores)
-    # Costs in [0, 1] keep the stand-ins below small: a huge one would swamp the solver's potentials.
-    best = xp.max(scores, (-2, -1), keepdims=True, where=finite, initial=-np.inf)
-    costs = xp.where(finite, xp.where(finite, best, 0) / 2 - xp.where(finite, scores, 0) / 2, 0)
-    spread = costs.max((-2, -1), keepdims=True)
-    costs = costs / xp.where(spread > 0, spread, 1)
-    beyond = min(scores.shape[-2:]) + 1  # outweighs all the finite costs of an assignment
-    costs = xp.where(valid & ~finite, xp.where(scores > 0, -beyond, beyond), costs)
-    return (_solve_on_device if traced else _solve_on_host)(costs, rows, cols)
-
-
-def _solve_on_host(costs: np.ndarray, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-    from scipy.optimize import linear_sum_assignment  # slow to import
+    if traced:
+        return _on_device(jax.lax.stop_gradient(scores), rows, cols)
 
     partners = np.full(rows.shape, -1, np.int32)
     for index in np.ndindex(rows.shape[:-1]):
-        (r,), (c,) = rows[index].nonzero(), cols[index].nonzero()
-        i, j = linear_sum_assignment(costs[index][r][:, c])
-        partners[index][r[i]] = c[j]
+        (valid_rows,), (valid_cols,) = rows[index].nonzero(), cols[index].nonzero()
+        if len(valid_rows) and len(valid_cols):
+            i, j = _on_host(np.asarray(scores[index][valid_rows][:, valid_cols], float))
+            partners[index][valid_rows[i]] = valid_cols[j]
     return partners
 
 
+@jax.jit  # or each call under an eager vmap or grad would compile the loops again
 @functools.partial(jnp.vectorize, signature="(r,c),(r),(c)->(r)")
-def _solve_on_device(costs: Array, rows: Array, cols: Array) -> Array:
-    from optax.assignment import hungarian_algorithm  # slow to import
+def _on_device(scores: Array, rows: Array, cols: Array) -> Array:
+    chosen = reduce_costs(jnp, scores, rows, cols).chosen
+    return jnp.where(chosen.any(1), chosen.argmax(1), -1).astype(jnp.int32)
 
-    # Padding costs more than any real entry, so as many real entries are used as can be.
-    valid = rows[:, None] & cols
-    i, j = hungarian_algorithm(jnp.where(valid, costs, costs.max() + 1))
-    return jnp.full(len(rows), -1, jnp.int32).at[i].set(jnp.where(valid[i, j], j, -1).astype(jnp.int32))
+
+def _on_host(scores: Float[np.ndarray, "rows cols"]) -> tuple[Int[np.ndarray, " matches"], ...]:
+    """The rows and columns of the matches. One call of SciPy does, unless it had to add a huge score to small ones."""
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    sizes = np.abs(scores)
+    if sizes.max() < SAFE_SIZE:
+        matches = linear_sum_assignment(scores, maximize=True)
+        used = sizes[matches]
+        largest = max(used.max(), scores.max())  # a low score that is not used never enters SciPy's sums
+        smallest = used.min() or sizes.min(where=sizes > 0, initial=np.inf)
+        if largest / SAFE_RATIO <= smallest:
+            return matches
+    with np.errstate(over="ignore"):  # a cost may grow to infinity once it is out of the running
+        return reduce_costs(np, scores, *matrix_masks(np, scores.shape, None, None)).chosen.nonzero()
