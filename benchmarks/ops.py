@@ -27,13 +27,16 @@ def assignment(n: int, pygmtools: Any, torch: Any) -> None:
         given = convert(scores), convert(counts), convert(counts)
         options = {"dummy_row": True, "max_iter": 20, "tau": 0.05, "backend": backend}
         peers += [functools.partial(pygmtools.sinkhorn, *given, batched_operation=x, **options) for x in (False, True)]
-    compare(f"sinkhorn, 8 masked of {n} x {n}", lambda: ops.sinkhorn(scores, mask, mask), "pygmtools", peers)
+    sinkhorn, work = functools.partial(ops.sinkhorn, scores, mask, mask), f"8 masked of {n} x {n}"
+    compare(f"sinkhorn, 20 steps, {work}", functools.partial(sinkhorn, steps=20), "pygmtools", peers)
+    for tau in 1.0, 0.05, 1e-4:  # easy, the default, and nearly an assignment
+        compare(f"sinkhorn, converged at tau {tau:g}, {work}", functools.partial(sinkhorn, tau=tau), "none", [])
 
     def scipy() -> None:
         for score, count in zip(scores, counts, strict=True):
             linear_sum_assignment(score[:count, :count], maximize=True)
 
-    compare(f"hungarian, 8 masked of {n} x {n}", lambda: ops.hungarian(scores, mask, mask), "SciPy, sliced", [scipy])
+    compare(f"hungarian, {work}", lambda: ops.hungarian(scores, mask, mask), "SciPy, sliced", [scipy])
 
 
 def convolution(grid: tuple[int, ...], window: tuple[int, ...]) -> None:

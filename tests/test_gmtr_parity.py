@@ -168,9 +168,9 @@ def test_transformer_solver(case):
         )
         return {
             "scores": released,
-            "output": ops.sinkhorn(released),
+            "output": ops.sinkhorn(released, steps=20),
             "scores_edge_on_key": jax.lax.stop_gradient(paper),
-            "output_edge_on_key": jax.lax.stop_gradient(ops.sinkhorn(paper)),
+            "output_edge_on_key": jax.lax.stop_gradient(ops.sinkhorn(paper, steps=20)),
         }
 
     probe = dict.fromkeys(["scores", "scores_edge_on_key", "output_edge_on_key"], 0 * ref["probe"])
@@ -191,7 +191,7 @@ def test_gnn_solver(case):
     order = np.ix_(*[row_major(*ref["sizes"])] * 2)
 
     def solve(weights, matrix):
-        return ops.sinkhorn(solve_dense(GNNSolver(), weights, matrix, *ref["sizes"]))
+        return ops.sinkhorn(solve_dense(GNNSolver(), weights, matrix, *ref["sizes"]), steps=20)
 
     found, gradients = output_and_gradients(
         solve, ref["probe"], params(arrays)["solver"], ref["affinity_matrix"][order]
