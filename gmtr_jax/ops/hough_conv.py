@@ -1,6 +1,5 @@
 """Convolution of a correlation tensor in four or six dimensions."""
 
-import itertools
 import math
 
 import jax
@@ -50,15 +49,20 @@ def folded_form(x: Array, kernel: Array) -> Array:
         window_strides=(1, 1, 1),
         padding="SAME",
         dimension_numbers=("NYXVC", "YXVIO", "NYXVC"),
+        # By default a GPU or TPU would round float32 operands to 10 or 7 bits. Shorter types have asked for speed.
+        precision="highest" if jnp.finfo(x.dtype).bits >= 32 else None,
     )
     return jnp.moveaxis(out.reshape(batch, *grid, s, t, u), (4, 5), (1, 2)).reshape(shape)
 
 
 def fft_form(x: Array, kernel: Array) -> Array:
     """A product of spectra over the four spatial axes, summed directly over the few scales."""
+    from scipy.fft import next_fast_len  # slow to import
+
     shape, dtype, (x, kernel) = x.shape, x.dtype, _six_axes(x, kernel)
     # Half a kernel of zeros is enough: what wraps around lands in the margin that is cut off.
-    lengths = [_fast_length(max(n + k // 2, k)) for n, k in zip(x.shape[3:], kernel.shape[2:], strict=True)]
+    least = [max(n + k // 2, k) for n, k in zip(x.shape[3:], kernel.shape[2:], strict=True)]
+    lengths = [next_fast_len(n, real=True) for n in least]  # no prime factor above 5
 
     def spectrum(signal: Array) -> Array:  # XLA transforms at most three axes at once
         signal = signal.astype(jnp.promote_types(dtype, jnp.float32))
@@ -78,8 +82,3 @@ def _six_axes(x: Array, kernel: Array) -> tuple[Array, Array]:
     """One batch axis, and one scale each way for the 4-D case."""
     scales, rank = (1,) * (6 - kernel.ndim), kernel.ndim
     return x.reshape(math.prod(x.shape[:-rank]), *scales, *x.shape[-rank:]), kernel.reshape(scales + kernel.shape)
-
-
-def _fast_length(least: int) -> int:
-    """The next length with no prime factor above 5."""
-    return next(n for n in itertools.count(least) if 30**30 % n == 0)
