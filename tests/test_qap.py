@@ -60,6 +60,26 @@ def test_a_general_matrix(shape, maximise):
     )
 
 
+@pytest.mark.parametrize("shape", [(5, 5), (3, 6), (6, 3)])
+@pytest.mark.parametrize(("order", "flattening"), [("row-major", "C"), ("column-major", "F")])
+def test_a_square_matrix_is_read_in_the_named_order(shape, order, flattening):
+    matrix, (n1, n2) = np.random.default_rng(6).integers(-99, 99, (np.prod(shape),) * 2), shape
+
+    def total(p):
+        x = (np.array(p[:n1])[:, None] == np.arange(n2)).ravel(flattening)
+        return x @ matrix @ x
+
+    found = solve_lawler(matrix, shape, seconds=0.3, order=order)
+    assert found.cost == total(found.permutation) == max(map(total, itertools.permutations(range(max(shape)))))
+
+
+def test_an_order_that_is_unknown_or_would_be_ignored_is_refused():
+    with pytest.raises(InputError, match="'row-major' or 'column-major'"):
+        solve_lawler(np.ones((6, 6)), (2, 3), order="columns")
+    with pytest.raises(InputError, match="order is for a square matrix"):
+        solve_lawler(np.ones((2, 3, 2, 3)), order="column-major")
+
+
 @pytest.mark.parametrize("forbidden", [10**7, 10**15])
 def test_a_huge_entry_that_forbids_a_match_does_not_drown_the_others(forbidden):
     rng = np.random.default_rng(5)

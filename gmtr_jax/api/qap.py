@@ -34,13 +34,15 @@ def solve_lawler(
     model: "ModelLike" = None,
     *,
     maximise: bool = True,
+    order: str = "row-major",
 ) -> Solved:
     """Searches for the assignment p with the greatest sum of `affinity[i, p[i], j, p[j]]`, which is its `cost`.
 
     With `shape` = (n1, n2), the affinity may be a square matrix whose row `i * n2 + a` is the match of i with a.
+    With `order="column-major"` that row is `a * n1 + i`, as in pygmtools' K.
     The shorter side is matched in full, and surplus rows get -1.
     """
-    return _solve(Lawler(affinity, shape, maximise), seconds, seed, model)
+    return _solve(Lawler(affinity, shape, maximise, order), seconds, seed, model)
 
 
 def _solve(problem: Problem, seconds: float, seed: int, model: "ModelLike") -> Solved:

@@ -84,14 +84,23 @@ class KoopmansBeckmann:
 
 
 class Lawler:
-    """Maximise, or minimise, the sum of `matrix[i, p[i], j, p[j]]` over all matched i and j."""
+    """Maximise, or minimise, the sum of `matrix[i, p[i], j, p[j]]` over all matched i and j.
 
-    def __init__(self, matrix: ArrayLike, shape: tuple[int, int] | None, maximise: bool) -> None:
+    A square matrix has a row and a column for each entry of the [n1, n2] assignment, flattened in the given `order`.
+    """
+
+    def __init__(
+        self, matrix: ArrayLike, shape: tuple[int, int] | None, maximise: bool, order: str = "row-major"
+    ) -> None:
+        if order not in ("row-major", "column-major"):
+            raise InputError(f"order must be 'row-major' or 'column-major' (as in pygmtools), not {order!r}.")
         if np.size(matrix) > MAX_MATCHES**2:
             raise InputError(f"The matrix has {np.size(matrix):,} entries; the limit is {MAX_MATCHES:,} squared.")
         matrix = _numbers(matrix, "the matrix")
         if shape is not None and matrix.shape == (shape[0] * shape[1],) * 2:
-            matrix = matrix.reshape(*shape, *shape)
+            matrix = matrix.reshape(*shape, *shape, order="C" if order == "row-major" else "F")
+        elif matrix.ndim == 4 and order != "row-major":
+            raise InputError(f"order is for a square matrix. One of shape {matrix.shape} is read as [n1, n2, n1, n2].")
         if matrix.ndim != 4 or not matrix.shape[:2] == matrix.shape[2:] == tuple(shape or matrix.shape[:2]):
             raise InputError(
                 f"The matrix has shape {matrix.shape}. It must be [n1, n2, n1, n2], or [n1 n2, n1 n2] with the "
