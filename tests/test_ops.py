@@ -21,6 +21,15 @@ STAND_INS = [-1e4, -1e9, -1e30, LOWEST]
 SMALL = 5, 6  # for brute force and slow references; tests share shapes, and so compiled programs
 
 
+@pytest.fixture(autouse=True)
+def compiler():
+    """These small programs take far longer to compile than to run, so LLVM's optimisations are skipped."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def masked_problems(seed, shape, count=40):
     rng = np.random.default_rng(seed)
     masks = (rng.random((count, size)) < rng.uniform(0, 1.3, (count, 1)) for size in shape)
@@ -178,6 +187,15 @@ def test_the_converged_gradient_matches_finite_differences(log):
     by_scores, by_tau = gradients(scores, rows, cols, 0.7, probe, used)
     np.testing.assert_allclose((by_scores * direction).sum((1, 2)), slope(direction, 0), atol=1e-3)
     np.testing.assert_allclose(by_tau, slope(0, 1), atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1, 1e4])
+def test_the_converged_log_likelihood_has_the_textbook_gradient_even_when_confidently_wrong(scale):
+    """The potentials of a full assignment sum to the dual objective, whose slope is the probabilities."""
+    scores, mask = np.float32(scale * hard_scores(100)["noise"]), np.ones(100, bool)
+    log_probs, pull_back = jax.vjp(lambda x: ops.log_sinkhorn(x, mask, mask, tau=0.05), scores)
+    target = np.eye(100, dtype=np.float32)
+    np.testing.assert_allclose(0.05 * pull_back(target)[0], target - np.exp(log_probs), atol=1e-3)
 
 
 def test_ops_take_batch_axes_shared_masks_lists_and_vmap():

@@ -1,7 +1,7 @@
 """Assignment with integer costs, on the device and on the host, with the potentials that prove it optimal.
 
 There must be more columns than rows. Both solvers return each column's row, or -1, and the columns' potentials. These
-are at most 0, and 0 for a free column. Once they are subtracted from the costs, every row has a cheapest column.
+are at most 0, and 0 for a free column. Once they are subtracted from the costs, each row's column is its cheapest.
 """
 
 from typing import NamedTuple

@@ -33,7 +33,7 @@ class _Newton(NamedTuple):
     logits: Float[Array, "rows+1 cols+1"]  # their columns are normalised
     missing: Float[Array, " rows"]  # from each row's sum
     damping: Float[Array, ""]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def converged(
@@ -93,11 +93,11 @@ def _balance(logits: Array, row_mass: Array, col_mass: Array) -> Float[Array, "r
         return logits, (row_mass[:, 0] - jnp.exp(logits).sum(ROWS))[:-1]
 
     def unfinished(limit: int, state: _Newton) -> Array:
-        return (abs(state.missing).max() > tolerance) & (state.count < limit)
+        return (abs(state.missing).max() > tolerance) & (state.steps < limit)
 
     def sinkhorn_round(state: _Newton) -> _Newton:
         logits, missing = with_columns_normalised(normalise(state.logits, row_mass, ROWS, row_mass > 0))
-        return _Newton(logits, missing, state.damping, state.count + 1)
+        return _Newton(logits, missing, state.damping, state.steps + 1)
 
     def newton_step(state: _Newton) -> _Newton:
         ridge = state.damping * abs(state.missing).max() + tolerance / 100
@@ -107,12 +107,12 @@ def _balance(logits: Array, row_mass: Array, col_mass: Array) -> Float[Array, "r
         # The dual objective is too coarse in float32 to judge a step by, but it is concave: it has risen if its slope
         # still points the same way. A step that overshoots must at least halve the error.
         good = ((missing * step).sum() >= 0) | (abs(missing).sum() <= abs(state.missing).sum() / 2)
-        taken = _Newton(logits, missing, jnp.maximum(state.damping / DAMPING_FALL, LEAST_DAMPING), state.count + 1)
-        refused = state._replace(damping=state.damping * DAMPING_RISE, count=state.count + 1)
+        taken = _Newton(logits, missing, jnp.maximum(state.damping / DAMPING_FALL, LEAST_DAMPING), state.steps + 1)
+        refused = state._replace(damping=state.damping * DAMPING_RISE, steps=state.steps + 1)
         return jax.tree.map(functools.partial(jnp.where, good), taken, refused)
 
     unknown = jnp.ones_like(row_mass[:-1, 0])
-    state = _Newton(logits, unknown, damping=jnp.ones((), logits.dtype), count=jnp.zeros((), int))
+    state = _Newton(logits, unknown, damping=jnp.ones((), logits.dtype), steps=jnp.zeros((), int))
     state = jax.lax.while_loop(functools.partial(unfinished, SINKHORN_ROUNDS), sinkhorn_round, state)
     state = jax.lax.while_loop(functools.partial(unfinished, SINKHORN_ROUNDS + NEWTON_STEPS), newton_step, state)
     return state.logits
@@ -124,7 +124,7 @@ def _factorise(probs: Float[Array, "rows+1 cols+1"], col_mass: Array, ridge: Arr
     It is the Laplacian of the mass that two rows share. The dummy row's potential is held at 0.
     """
     shared = jnp.matmul(probs[:-1] / jnp.maximum(col_mass, 1), probs.T, precision="highest")
-    shared = jnp.where(jnp.eye(*shared.shape, dtype=bool), 0, shared)  # so that no sum below cancels
+    shared = jnp.where(jnp.eye(shared.shape[0], shared.shape[1], dtype=bool), 0, shared)  # so that no sum cancels
     return cho_factor(jnp.diag(shared.sum(1) + ridge) - shared[:, :-1])
 
 
