@@ -7,8 +7,8 @@ For another data set, add --config.data.name=spair or pf_pascal. For results, se
 
 from ml_collections import ConfigDict
 
-from gmtr_jax.config import fixed_hough
+from gmtr_jax.config import training_free_transfer
 
 
 def get_config() -> ConfigDict:
-    return fixed_hough("pf_willow")
+    return training_free_transfer("pf_willow")

@@ -8,7 +8,7 @@ docs/recipes.md. Not yet run on SPair-71k or PF-PASCAL.
 
 from ml_collections import ConfigDict
 
-from gmtr_jax.config import adapted, fixed_hough
+from gmtr_jax.config import adapted, training_free_transfer
 from gmtr_jax.config.loading import choices
 
 STEPS = {"willow": 1000, "custom": 1000, "spair": 20_000, "pf_pascal": 10_000}
@@ -16,7 +16,7 @@ STEPS = {"willow": 1000, "custom": 1000, "spair": 20_000, "pf_pascal": 10_000}
 
 def get_config(argument: str = "willow") -> ConfigDict:
     (data,) = choices(argument, STEPS)
-    config = adapted(fixed_hough(data), STEPS[data])
+    config = adapted(training_free_transfer(data), STEPS[data])
     config.model.update(ensemble=3, vote_weight=0.0, window=5)
     if data == "willow":
         config.data.update(train_split="not_in_pf_willow", test_name="pf_willow")

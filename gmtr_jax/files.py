@@ -11,6 +11,11 @@ from etils import epath
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
+def in_bucket(path: epath.PathLike) -> bool:
+    """A bucket has no locks, cannot append, and renames by copying."""
+    return "://" in str(path)
+
+
 @contextlib.contextmanager
 def whole_file(path: epath.PathLike) -> Iterator[epath.Path]:
     """A place to write, which replaces `path` when the block succeeds."""

@@ -11,15 +11,18 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
     _cache = tempfile.TemporaryDirectory()
-    os.environ["GMTR_CACHE_DIR"] = _cache.name
+    os.environ["GMTR_CACHE_DIR"] = os.environ.get("GMTR_TEST_CACHE_DIR") or _cache.name
 
+import filelock
 import jax
 import pytest
 
+import gmtr_jax
 from gmtr_jax import InputError, cli
-from gmtr_jax.backbones.pretrained import Pretrained
+from gmtr_jax.api.calls import Model
 from gmtr_jax.compilation import keep_compiled_programs
-from tests.tiny import tiny_flags
+from gmtr_jax.io.weights import read_weights
+from tests.tiny import tiny, tiny_flags
 
 keep_compiled_programs(os.environ["GMTR_CACHE_DIR"])
 # Most of the suite's time is the compiler's. JAX 0.10 still has the older code generator, which takes 40% less.
@@ -40,9 +43,9 @@ def _unoptimised(on):
 
 @pytest.fixture(autouse=True)
 def compiler(request):
-    """A tiny model takes far longer to compile than to run, so these files skip LLVM's optimisations."""
-    tiny = re.search("adapter|configs|export|formats|gmtr|hough|lowering|matcher|training", request.path.name)
-    with _unoptimised(bool(tiny) and request.node.name != "test_the_quickstart_learns"):
+    """A tiny model takes far longer to compile than to run, so only tests that compute much get LLVM's optimiser."""
+    computing = request.node.get_closest_marker("optimised") or re.search("discrete|qap|weights", request.path.name)
+    with _unoptimised(not computing):
         yield
 
 
@@ -65,7 +68,7 @@ def downloaded():
 
     def check(name):
         try:
-            Pretrained(name)
+            read_weights(name)
         except InputError as error:
             if "Could not get" not in str(error):
                 raise
@@ -76,25 +79,43 @@ def downloaded():
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """The folder of what a release wrote, by its version."""
-
-    def unpack(version):
-        shutil.unpack_archive(Path(__file__).parent / f"fixtures/release_{version}.zip", tmp_path / version)
-        return tmp_path / version
-
-    return unpack
+def quick(monkeypatch):
+    """Leaves out the pictures and the StableHLO program, which take much of a tiny run's time."""
+    for task in "pair_task.PairTask", "transfer_task.TransferTask":
+        monkeypatch.setattr(f"gmtr_jax.training.{task}.plots", lambda *_: {})
+    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
-    """The workdir of a tiny run of the named config. Tests must not change it."""
+def untrained():
+    """The tiny model of the named config, with its initial weights."""
 
     @functools.cache
-    def train(name):
-        workdir = tmp_path_factory.mktemp(name)
+    def build(name, *changes):
+        family = tiny(name, changes).model
         with _unoptimised(True):
-            assert cli.main(["train", f"--workdir={workdir}", *tiny_flags(name)]) == 0
+            return Model(family, jax.jit(family.init)(jax.random.key(0)))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, worker_id):
+    """The workdir of a tiny run of the named config, which all workers share. Tests must not change it."""
+    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def train(name):
+        workdir = shared / f"trained_{name}"
+        with filelock.FileLock(shared / f"{name}.lock"), _unoptimised(True):
+            if not (workdir / "export/config.json").exists():
+                assert gmtr_jax.io.export.serialise is gmtr_jax.io.stablehlo.serialise, "ask for it before `quick`"
+                assert cli.main(["train", f"--workdir={workdir}", *tiny_flags(name)]) == 0
         return workdir
 
     return train
+
+
+@pytest.fixture
+def finished(trained, tmp_path):
+    """A copy of the tiny quickstart's workdir, at step 4."""
+    return shutil.copytree(trained("quickstart"), tmp_path / "run")

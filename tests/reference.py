@@ -53,7 +53,7 @@ def params(arrays, prefix="weight."):
 
 def small_gmtr(*, key_logits=True, centred=True, edge_on_key=True):
     backbone = QueryTrans(SPEC, Compute(attention="cpu"), scale_key_logits=key_logits, centre_filter=centred)
-    return Matcher(backbone, SplineRefinement(224), GatedAffinity(), TransformerSolver(edge_on_key))
+    return Matcher(SplineRefinement(224), GatedAffinity(), TransformerSolver(edge_on_key), backbone)
 
 
 def unpadded_graph(points, edges):

@@ -1,58 +1,80 @@
-"""What each release stored still opens, and answers as it did there."""
+"""What release 0.3.0 stored still opens, answers as it did there, and trains on as it would have."""
 
+import contextlib
 import json
+import shutil
+import zipfile
 
 import numpy as np
 import pytest
-from etils import epath
 
 import gmtr_jax
-from gmtr_jax import InputError
-from gmtr_jax.training.experiment import run
-from gmtr_jax.training.workdir import check_config
-from tests.reference import assert_close
-from tests.tiny import assert_identical, logged, saved, tiny
+from gmtr_jax import InputError, cli
+from tests.reference import FIXTURES, assert_close
+from tests.tiny import logged, results
+
+ARCHIVE = FIXTURES / "release_0.3.0.zip"
+RUNS = json.loads(zipfile.Path(ARCHIVE, "runs.json").read_text())
+HALF_DONE = [name for name, run in RUNS.items() if "losses" in run]
 
 
-@pytest.mark.parametrize(
-    ("version", "name"),
-    [("0.1.0", name) for name in ("quickstart", "chm_quickstart", "match_best", "partial_best", "transfer_best")]
-    + [("0.2.0", name) for name in ("partial_best", "transfer_best")],
-)
-def test_exports_answer_as_they_did(stored, version, name):
-    folder = stored(version)
-    x, model = np.load(folder / "answers.npz"), gmtr_jax.load(folder / name)
-    if model.settings.name == "matcher":
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    monkeypatch.setenv("GMTR_DATA_DIR", "data")
+    with contextlib.chdir(tmp_path):
+        yield tmp_path
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "qaplib"])
+def test_exports_answer_as_they_did(release, name):
+    x, model = np.load("answers.npz"), gmtr_jax.load(f"exports/{name}")
+    if model.family.PROBLEM == "matching":
         found = gmtr_jax.match(x["a"], x["p"], x["b"], x["q"], model)
     else:
         found = gmtr_jax.transfer(x["a"], x["p"], x["b"], model)
     assert_close(found.points, x[name][:, :2])
-    if (version, name) != ("0.1.0", "transfer_best"):  # see CHANGELOG.md
+    if name not in ("default_transfer", "transfer_best", "voting"):  # theirs depended on the other points
         assert_close(found.confidence, x[name][:, 2])
 
 
-def test_the_qap_export_opens(stored):
-    assert gmtr_jax.load(stored("0.1.0") / "qaplib").variables["params"]["solver"]
+def test_the_qap_export_serves_the_solver(release):
+    a, b, *_ = gmtr_jax.read_qaplib("data/QAPLIB/toy3.dat")
+    assert gmtr_jax.solve_qap(a, b, seconds=0.2, model="exports/qaplib").cost == 56
 
 
-def test_settings_that_a_workdir_lacks_are_those_that_its_export_gets(stored):
-    folder = epath.Path(stored("0.1.0") / "transfer_best/export")  # its config.json has a workdir's model section
-    with pytest.raises(InputError, match=r"(?s)ensemble: 1 there.*vote_weight: 2.0 there.*window: 3 there"):
-        check_config(folder, tiny("transfer_best"), None)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HALF_DONE)
+def test_every_workdir_resumes_by_its_old_command(release, quick, name):
+    assert cli.main(["train", *RUNS[name]["flags"], f"--workdir=half/{name}"]) == 0
+    assert_ends_as_it_did(release / "half" / name, RUNS[name])
 
 
-def test_a_workdir_resumes_with_the_settings_that_it_names(stored, monkeypatch):
-    folder = stored("0.1.0") / "partial_best"
-    changes = {"model.adapter": 8, "model.backbone.width": 8, "train.steps": 22}
-    digest, before = json.loads((folder / "config.json").read_text())["data_digest"], saved(folder, 20)
-    monkeypatch.setattr("gmtr_jax.training.pair_task.PairTask.identity", lambda _: digest)  # it varies with Pillow
-    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
-    with pytest.raises(InputError, match=r"model.solver: 'partial' there.*\n  train.views: 0 there"):
-        run(tiny("partial_best", changes), folder)
-    changes |= {"model.solver": "partial", "model.geometry_weight": 0.7, "train.views": 0, "data.min_points": 3}
-    assert run(tiny("partial_best", changes), folder)["step"] == 22
-    after = saved(folder, 22)
-    assert list(logged(folder)) == [20, 22] and after["adam"]["count"] == 22
-    assert_identical(before["variables"]["frozen"], after["variables"]["frozen"])
-    old, new = (x["variables"]["params"]["affinity"]["eagerness"]["kernel"] for x in (before, after))
-    assert 0 < np.abs(new - old).max() < 0.02  # two steps of Adam
+@pytest.mark.parametrize("name", ["gmtr", "match_best"])
+def test_a_workdir_resumes_by_its_own_settings(release, quick, name):
+    assert cli.main(["train", f"--workdir=half/{name}"]) == 0
+    assert_ends_as_it_did(release / "half" / name, RUNS[name])
+    assert len(gmtr_jax.load(f"half/{name}").family.box_margins) == 4  # it has now measured its boxes
+
+
+def assert_ends_as_it_did(workdir, run):
+    assert list(logged(workdir).values()) == pytest.approx(run["losses"], rel=1e-4)
+    assert results(workdir)["value"] == pytest.approx(run["value"])
+
+
+@pytest.mark.parametrize("name", HALF_DONE)
+def test_every_workdir_exports(release, quick, name):
+    assert cli.main(["export", f"--workdir=half/{name}"]) == 0
+    assert gmtr_jax.load(f"half/{name}").family.PROBLEM == gmtr_jax.load(f"exports/{name}").family.PROBLEM
+
+
+def test_a_workdir_that_only_evaluated_takes_its_command_again(release, quick):
+    flags = [*RUNS["default_match"]["flags"], "--config.data.hold_out_from=4"]
+    assert cli.main(["train", *flags, "--workdir=evaluated"]) == 0
+    assert results(release / "evaluated")["value"] == pytest.approx(RUNS["default_match"]["value"])
+
+
+def test_an_old_export_in_a_workdirs_place_is_kept(release):
+    shutil.copytree("exports/gmtr", "new/export")
+    with pytest.raises(InputError, match="has a trained export"):
+        gmtr_jax.train("quickstart", "new")

@@ -1,28 +1,86 @@
-"""The three calls for users' own photos."""
+"""The calls for users' own photos."""
 
-import functools
 import os
+from collections.abc import Sequence
 
-from gmtr_jax import config
-from gmtr_jax.api.model import Model
+import flax.linen as nn
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gmtr_jax.api import matching
+from gmtr_jax.api import transfer as transferring
+from gmtr_jax.api.pairs import Item, Pair, read_points
 from gmtr_jax.api.results import Answer, Matches
+from gmtr_jax.api.runner import Encoded, Runner
+from gmtr_jax.config.experiment import OWN_MODULES, model_settings
+from gmtr_jax.data.record import MAX_POINTS
+from gmtr_jax.errors import InputError, choose
 from gmtr_jax.io.export import read_export
-from gmtr_jax.io.photos import Box, ImageLike
+from gmtr_jax.io.photos import Box
+from gmtr_jax.io.pictures import ImageLike
+from gmtr_jax.io.point_choice import MAX_FILE_POINTS
 from gmtr_jax.io.points import PointsLike
-from gmtr_jax.models import load_backbone
+from gmtr_jax.models.frozen.families import FrozenMatch, FrozenTransfer
+from gmtr_jax.models.problems import ImageFamily
+from gmtr_jax.models.registry import name_of
 
+_JOBS = {"matching": "match points", "transfer": "transfer points", "qap": "solve a QAP"}
+_MOST_POINTS = {"matching": MAX_POINTS, "transfer": MAX_FILE_POINTS}  # of one image
+
+
+class Model(Runner):
+    """What `load` gives. Pass it to the other calls, or use its `module` and `variables` in your own code."""
+
+    def encode(self, image: "AnyImage", points: PointsLike | None = None, *, box: Box = None) -> Encoded:
+        """Does the work on an image that does not depend on its partner. The result stands for the image in any call.
+
+        GMTR's work, and that of a matcher which frames a photo by its points, waits for the points. Give them here,
+        or else the first call with them does it.
+        """
+        problem = self.family.PROBLEM
+        given = None if points is None else read_points(points, "points", image, _MOST_POINTS.get(problem, 0))
+        encoded = self.keep(image, box, given)
+        opened = self.open(encoded, "image", None, given)
+        assert isinstance(self.family, ImageFamily)
+        if problem == "transfer":
+            transferring.encode(self, opened.sights, opened.sights)
+        elif given is not None:
+            matching.describe(self, [matching.as_side(opened, given)])
+        elif encoded.box is not None or not self.family.preprocessing.frames_by_points(opened.photo.size):
+            matching.look_at(self, opened.sights)
+        return encoded
+
+
+AnyImage = ImageLike | Encoded
 ModelLike = Model | str | os.PathLike[str] | None
 
+_DEFAULTS = {"matching": Model(FrozenMatch()), "transfer": Model(FrozenTransfer())}  # these read nothing until used
 
-def load(folder: str | os.PathLike[str]) -> Model:
-    """The model of an export, or of a workdir's export. It needs neither the data nor the network."""
-    return Model(*read_export(folder))
+
+def load(
+    folder: str | os.PathLike[str], *, backbone: nn.Module | None = None, solver: nn.Module | None = None
+) -> Model:
+    """The model of an export, or of a workdir's export. It needs neither the data nor the network.
+
+    If it was trained with your own backbone or solver, pass that module: an export holds no code.
+    """
+    given = {"backbone": backbone, "solver": solver}
+    export = read_export(folder, {key: given[part] for part, key in OWN_MODULES.items()})
+    for part, key in OWN_MODULES.items():
+        if given[part] is not None and model_settings(export.model).get(key) is not given[part]:
+            raise InputError(f"{folder} was not trained with a {part} of your own, so it has no use for one.")
+    return Model(export.model, export.variables)
+
+
+def default_model(call: str) -> Model:
+    """The training-free model that the call "match" or "transfer" uses when it is given none."""
+    return choose("The call", call, {"match": _DEFAULTS["matching"], "transfer": _DEFAULTS["transfer"]})
 
 
 def match(
-    image_a: ImageLike,
+    image_a: AnyImage,
     points_a: PointsLike,
-    image_b: ImageLike,
+    image_b: AnyImage,
     points_b: PointsLike,
     model: ModelLike = None,
     *,
@@ -31,35 +89,101 @@ def match(
 ) -> Matches:
     """Finds each point of `points_a` a partner among `points_b`, one to one.
 
-    An image is a path, a PIL image or an array. Points are (x, y) in pixels of the picture as shown: an [n, 2]
-    array, a dictionary by name, or a CSV or JSON file. A box (left, top, right, bottom) limits the model's view
-    to the object. Without a `model`, the training-free one is used.
+    An image is a path, a PIL image, an array, or the result of `model.encode`. Points are (x, y) in pixels of the
+    picture as shown: an [n, 2] array, a dictionary by name, or a CSV or JSON file; NaN marks a hidden one. A box
+    (left, top, right, bottom) limits the model's view to the object. Without a `model`, it is the one that encoded
+    an image, or else the training-free one.
     """
-    return (_training_free(True) if model is None else as_model(model)).match(
-        image_a, points_a, image_b, points_b, box_a, box_b
-    )
+    a = Item(image_a, "image_a", box_a, read_points(points_a, "points_a", image_a, MAX_POINTS))
+    b = Item(image_b, "image_b", box_b, read_points(points_b, "points_b", image_b, MAX_POINTS))
+    return matching.match_pairs(as_model(model, "matching", [image_a, image_b]), [a, b], [(0, 1)])[0]
 
 
 def transfer(
-    image_a: ImageLike,
+    image_a: AnyImage,
     points_a: PointsLike,
-    image_b: ImageLike,
+    image_b: AnyImage,
     model: ModelLike = None,
     *,
     box_a: Box = None,
     box_b: Box = None,
 ) -> Answer:
     """Finds each point of `points_a` its place in `image_b`. The arguments are as in `match`."""
-    return (_training_free(False) if model is None else as_model(model)).transfer(
-        image_a, points_a, image_b, box_a, box_b
-    )
+    a = Item(image_a, "image_a", box_a, read_points(points_a, "points_a", image_a, MAX_FILE_POINTS))
+    b = Item(image_b, "image_b", box_b, None)
+    return transferring.transfer_pairs(as_model(model, "transfer", [image_a, image_b]), [a, b], [(0, 1)])[0]
 
 
-def as_model(model: Model | str | os.PathLike[str]) -> Model:
-    return model if isinstance(model, Model) else load(model)
+def match_pairs(
+    images: Sequence[AnyImage],
+    points: Sequence[PointsLike],
+    pairs: ArrayLike,
+    model: ModelLike = None,
+    *,
+    boxes: Sequence[Box] | None = None,
+) -> list[Matches]:
+    """`match` for each (i, j) of `pairs`, which are numbers of images. Each image is encoded once.
+
+    `points` and `boxes` have one entry for each image.
+    """
+    items = _items(images, points, boxes, MAX_POINTS)
+    numbers = _checked_pairs(pairs, items, sides_with_points=2)
+    return matching.match_pairs(as_model(model, "matching", images), items, numbers)
 
 
-@functools.cache
-def _training_free(matching: bool) -> Model:
-    settings = (config.training_free_matching if matching else config.fixed_hough)("").model
-    return Model(settings, functools.partial(load_backbone, settings))
+def transfer_pairs(
+    images: Sequence[AnyImage],
+    points: Sequence[PointsLike | None],
+    pairs: ArrayLike,
+    model: ModelLike = None,
+    *,
+    boxes: Sequence[Box] | None = None,
+) -> list[Answer]:
+    """`transfer` for each (i, j) of `pairs`, as in `match_pairs`. An image that is only a target needs no points."""
+    items = _items(images, points, boxes, MAX_FILE_POINTS)
+    numbers = _checked_pairs(pairs, items, sides_with_points=1)
+    return transferring.transfer_pairs(as_model(model, "transfer", images), items, numbers)
+
+
+def as_model(model: ModelLike, problem: str, images: Sequence[AnyImage] = ()) -> Runner:
+    if model is None:
+        encoders = {x.model for x in images if isinstance(x, Encoded) and problem == x.model.family.PROBLEM}
+        if len(encoders) > 1:
+            raise InputError("The images were encoded by different models. Say which to use with model=.")
+        return encoders.pop() if encoders else _DEFAULTS[problem]
+    loaded = model if isinstance(model, Model) else load(model)
+    if (own := loaded.family.PROBLEM) != problem:
+        raise InputError(f"A {name_of(loaded.family)} model cannot {_JOBS[problem]}, only {_JOBS[own]}.")
+    return loaded
+
+
+def _items(
+    images: Sequence[AnyImage], points: Sequence[PointsLike | None], boxes: Sequence[Box] | None, limit: int
+) -> list[Item]:
+    boxes = [None] * len(images) if boxes is None else boxes
+    if not len(images) == len(points) == len(boxes):
+        raise InputError(f"points and boxes need one entry for each of the {len(images)} images.")
+    items = []
+    for i, (image, own, box) in enumerate(zip(images, points, boxes, strict=True)):
+        given = None if own is None else read_points(own, f"points[{i}]", image, limit)
+        items.append(Item(image, f"images[{i}]", box, given))
+    return items
+
+
+def _checked_pairs(pairs: ArrayLike, items: Sequence[Item], sides_with_points: int) -> list[Pair]:
+    try:
+        numbers = np.array([tuple(pair) for pair in pairs])  # type: ignore[union-attr,arg-type]
+    except (TypeError, ValueError):
+        raise InputError("pairs must be a list of (i, j).") from None
+    if not len(numbers):
+        return []
+    if (
+        numbers.shape[1:] != (2,)
+        or numbers.dtype.kind not in "iu"
+        or not 0 <= numbers.min() <= numbers.max() < len(items)
+    ):
+        raise InputError(f"pairs must be a list of (i, j), with image numbers from 0 to {len(items) - 1}.")
+    for image in np.unique(numbers[:, :sides_with_points]):
+        if items[image].points is None:
+            raise InputError(f"points[{image}] is None, but a pair needs that image's points.")
+    return [(a, b) for a, b in numbers.tolist()]

@@ -1,16 +1,13 @@
-"""The QAP solver's two calls, and `gmtr qap`."""
+"""The QAP solver's two calls."""
 
-import argparse
 import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gmtr_jax.compilation import cache_folder, keep_compiled_programs
 from gmtr_jax.errors import InputError
 from gmtr_jax.graphs.problems import KoopmansBeckmann, Lawler, Problem
-from gmtr_jax.graphs.qaplib import read_matrices
 from gmtr_jax.graphs.search import Solved, search
 
 if TYPE_CHECKING:
@@ -53,23 +50,5 @@ def _solve(problem: Problem, seconds: float, seed: int, model: "ModelLike") -> S
         from gmtr_jax.api.calls import as_model  # these load Flax, which the search does not need
         from gmtr_jax.graphs.network import network_starts
 
-        loaded = as_model(model)
-        loaded.require("solve a QAP", "qap")
-        starts = network_starts(problem, loaded.variables)
+        starts = network_starts(problem, as_model(model, "qap").variables)
     return search(problem, seconds, np.random.default_rng(seed), starts)
-
-
-def command(args: argparse.Namespace) -> None:
-    """Prints a solution in QAPLIB's format: the size and the cost, then the permutation, counted from 1."""
-    keep_compiled_programs(cache_folder())
-    if args.file.suffix.lower() == ".npy":
-        try:
-            affinity = np.load(args.file, mmap_mode="r", allow_pickle=False)
-        except (EOFError, ValueError):
-            raise InputError(f"{args.file} is not a NumPy file of plain numbers.") from None
-        found = solve_lawler(affinity, None, args.seconds, args.seed, args.model)
-    else:
-        a, b = read_matrices(args.file)
-        found = solve_qap(a, b, args.seconds, args.seed, args.model)
-    print(len(found.permutation), found.cost)
-    print(*found.permutation + 1)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from jaxtyping import Float, Int
 
+from gmtr_jax.io.outputs import refuse_to_overwrite
 from gmtr_jax.io.photos import Photo
 from gmtr_jax.io.points import Points
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Answer:
-    """A place in the second image, and a confidence from 0 to 1, for each point of the first."""
+    """A place in the second image, and a confidence from 0 to 1, for each point of the first; NaN and 0 if hidden."""
 
     points: Float[np.ndarray, "n 2"]
     confidence: Float[np.ndarray, " n"]
@@ -49,6 +50,7 @@ class Matches(Answer):
     """`indices[i]` is the partner of point i, or -1. `points[i]` is that partner's place, or NaN."""
 
     indices: Int[np.ndarray, " n"]
+    probabilities: Float[np.ndarray, "n m"] = dataclasses.field(repr=False)  # the soft matching, before rounding
     _partner_names: tuple[str, ...] = dataclasses.field(repr=False)
 
     COLUMNS = ("index", "name", "partner", "partner_name", "x", "y", "confidence")
@@ -61,10 +63,12 @@ class Matches(Answer):
 def plot(answers: Sequence[Answer], path: str | os.PathLike[str] | None = None) -> "Figure":
     from gmtr_jax.io import plots  # Matplotlib is slow to import
 
+    if path is not None:
+        refuse_to_overwrite(path, [photo.name for answer in answers for photo in answer._photos])
     panels = []
     for answer in answers:
         a, b = answer._photos
-        zoom_a, zoom_b = (np.divide(photo.preview.shape[1::-1], photo.size) for photo in (a, b))
+        zoom_a, zoom_b = (len(photo.preview) / photo.size[1] for photo in (a, b))
         ends = answer._given.xy * zoom_a, answer.points * zoom_b
         panels.append(plots.Panel(a.preview, b.preview, *ends, names=answer.names, confidence=answer.confidence))
     figure = plots.draw_matches(panels)

@@ -1,38 +1,62 @@
 """Multi-head attention, in the form that suits the device."""
 
-from typing import Literal
+import contextlib
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-Form = Literal["xla", "cudnn", "cpu"]
+# "cpu" takes large heads one at a time. A loop over a batch that is split over devices would gather it, so
+# "cpu_sharded" does not.
+Form = Literal["xla", "cudnn", "cpu", "cpu_sharded"]
 
 _LARGE = 512**2  # logits of one head; from here on, those of all heads outgrow a CPU's cache
+_CUDNN_HEAD_WIDTHS = range(8, 129, 8)
+
+
+def usable_form(form: Form, head_width: int) -> Form:
+    """`form`, unless its kernel does not take heads of this width."""
+    return "xla" if form == "cudnn" and head_width not in _CUDNN_HEAD_WIDTHS else form
 
 
 def attention(
     q: Float[Array, "batch t heads d"],
     k: Float[Array, "batch s heads d"],
     v: Float[Array, "batch s heads d"],
-    mask: Bool[Array, "batch 1 t s"] | None,
+    mask: Bool[Array, "#batch 1 t s"] | None,
     form: Form,
 ) -> Float[Array, "batch t heads d"]:
-    """The "cpu" form takes half the time of XLA's there, or less."""
-    if form != "cpu":
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=form)
-    batch, length, heads, _ = q.shape
+    """On a CPU, its forms take half the time of XLA's, or less."""
+    batch, length, heads, head_width = q.shape
+    form = usable_form(form, head_width)
+    if form == "xla":
+        return jax.nn.dot_product_attention(q, k, v, mask=mask)
+    if form == "cudnn":
+        with _without_mask_gradient():
+            return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
+
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    if length * k.shape[2] < _LARGE or jax.device_count() > 1:  # a loop over a split batch would gather it
+    if form == "cpu_sharded" or length * k.shape[2] < _LARGE:
         return _attend(q, k, v, mask).swapaxes(1, 2)
+    masks = None if mask is None else jnp.broadcast_to(mask, (batch, *mask.shape[1:]))
 
     def one_head(inputs: tuple[Array, ...]) -> Array:
         q, k, v, image = inputs
-        return _attend(q, k, v, None if mask is None else jnp.asarray(mask)[image, 0])
+        return _attend(q, k, v, None if masks is None else masks[image, 0])
 
     flat = *(x.reshape(batch * heads, *x.shape[2:]) for x in (q, k, v)), jnp.arange(batch).repeat(heads)
     return jax.lax.map(one_head, flat).reshape(q.shape).swapaxes(1, 2)
+
+
+def _without_mask_gradient() -> contextlib.AbstractContextManager[Any]:
+    """JAX 0.10 has cuDNN compute a gradient for the mask, and offers no way to decline it. Later versions do not."""
+    if jax.__version_info__ >= (0, 11):
+        return contextlib.nullcontext()
+    from unittest import mock
+
+    return mock.patch("jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", lambda *_: False)
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array | None) -> Array:

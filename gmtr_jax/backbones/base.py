@@ -1,8 +1,11 @@
 """What all backbones share: pixel normalisation, arithmetic settings and their outputs."""
 
+import contextlib
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import flax.struct
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -10,6 +13,7 @@ from jaxtyping import Float, UInt8
 
 from gmtr_jax.arrays import AnyArray
 from gmtr_jax.backbones.attention import Form
+from gmtr_jax.ops import bilinear_sample, unit
 
 RGB = tuple[float, float, float]
 IMAGENET_MEAN: RGB = (0.485, 0.456, 0.406)
@@ -24,13 +28,34 @@ class Compute:
     attention: Form = "xla"
     remat: bool = False  # recompute each block in the backward pass, to save memory
     fold_norms: bool = False  # outside training, give cuDNN convolutions with BatchNorm folded in; slower on a CPU
+    direct_hough: bool = False  # compute Hough convolutions directly on a CPU too, where the FFT is far quicker
+
+
+def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
+    """Makes the float32 products of a block true float32. By default a GPU uses TF32 for them, and a TPU bfloat16."""
+    return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
+
+
+class FeatureMap(flax.struct.PyTreeNode):
+    """A grid of features, with one cell every `stride` pixels from the image's top left corner."""
+
+    cells: Float[Array, "*batch rows cols width"]
+    stride: float = flax.struct.field(pytree_node=False)
+
+    def normalised(self) -> "FeatureMap":
+        """With cells of unit length."""
+        return FeatureMap(unit(self.cells), self.stride)
+
+    def sample(self, points: Float[Array, "*batch n 2"]) -> Float[Array, "*batch n width"]:
+        """The features at (x, y) pixel positions."""
+        return bilinear_sample(self.cells, points, self.stride)
 
 
 class FeatureMaps(NamedTuple):
-    """A network's output: a late map, the last map, and a vector for the whole image."""
+    """A network's output: a late map if it has one, the last map, and a vector for the whole image."""
 
-    earlier: Float[Array, "batch rows1 cols1 width"]
-    last: Float[Array, "batch rows2 cols2 width"]
+    earlier: FeatureMap | None
+    last: FeatureMap
     summary: Float[Array, "batch width"]
 
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from gmtr_jax.backbones.base import FeatureMaps
+from gmtr_jax.backbones.base import FeatureMap, FeatureMaps
 from gmtr_jax.backbones.layers import Layers, attend, gelu, max_pool
 from gmtr_jax.backbones.network import Network, Spec
 from gmtr_jax.backbones.pretrained import Pretrained
@@ -76,7 +76,8 @@ class Body(Layers):
         history += self.param("pos_layer_embed", init, (1, spec.depth, width))
         summary = self.block(LayerwiseClassAttention, "lca", spec.heads)(history)
         earlier, last = (state[:, 1:].reshape(x.shape) for state in states[-2:])
-        return FeatureMaps(*map(nn.LayerNorm(1e-6, name="norm"), (earlier, last, summary)))
+        norm = nn.LayerNorm(1e-6, name="norm")
+        return FeatureMaps(FeatureMap(norm(earlier), stride=16), FeatureMap(norm(last), stride=16), norm(summary))
 
 
 class CeiT(Network):

@@ -111,6 +111,16 @@ def max_pool(x: Array, size: int) -> Array:
     return nn.max_pool(x, (size, size), (2, 2), [((size - 1) // 2,) * 2] * 2)
 
 
+def global_max_pool(x: Array) -> Array:
+    """Each channel's maximum over a map.
+
+    The gradient of `max` looks for cells that equal the maximum. It is NaN if the compiler has computed them
+    twice with different rounding, so this picks the cell by its index.
+    """
+    cells = x.reshape(x.shape[0], -1, x.shape[-1])
+    return jnp.take_along_axis(cells, cells.argmax(1, keepdims=True), 1)[:, 0]
+
+
 def _pointwise(x: Array, kernel: Array, strides: tuple[int, int], *_: Any, **__: Any) -> Array:
     """A 1 x 1 convolution as a matrix product, whose gradient is up to ten times quicker on a CPU."""
     x = x[:, :: strides[0], :: strides[1]]

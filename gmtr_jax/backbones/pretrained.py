@@ -1,33 +1,20 @@
-"""Finds pretrained weights, by Hugging Face name or on disk, and hands out their tensors strictly."""
+"""Published weights, whose tensors are handed out strictly."""
 
 import copy
-import json
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gmtr_jax.backbones.base import RGB
 from gmtr_jax.errors import InputError
-from gmtr_jax.io.tensor_files import read_tensors
-
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class Pretrained:
-    """A weights file and its publisher's settings. Every tensor must be taken, or excused by `finish`."""
+    """Named tensors and their publisher's settings. Every tensor must be taken, or excused by `finish`."""
 
-    def __init__(self, source: str) -> None:
-        """`source` is a Hugging Face name, a folder laid out like such a repository, or a weights file."""
-        self.source = source
-        path = _locate(source)
-        self._tensors = read_tensors(path)
-        # Only the standard file names belong to the JSON beside them: a download folder holds strangers.
-        described = path.name in _WEIGHT_FILES
-        self.config = _read_json(path.with_name("config.json")) if described else {}
-        self._preprocessor = _read_json(path.with_name("preprocessor_config.json")) if described else {}
+    def __init__(self, source: str, tensors: dict[str, np.ndarray], config: dict[str, Any]) -> None:
+        """`source` names them in messages."""
+        self.source, self._tensors, self.config = source, tensors, config
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -63,53 +50,8 @@ class Pretrained:
             raise InputError(f"{self.source}: {name} has shape {found}, where {shape} fits.")
         return np.asarray(self._tensors.pop(name), np.float32)
 
-    def finish(self, unused: str) -> None:
+    def finish(self, unused: str | None = None) -> None:
         """Refuses any tensor that was not taken, unless its name starts with the expression `unused`."""
-        if left := sorted(name for name in self._tensors if not re.match(unused, name)):
+        if left := sorted(name for name in self._tensors if not (unused and re.match(unused, name))):
             names = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
             raise InputError(f"{self.source} has tensors that this backbone has no place for: {names}.")
-
-    def pixel_statistics(self) -> dict[str, RGB]:
-        """`mean` and `std` as published with the weights, or nothing."""
-        timm = self.config.get("pretrained_cfg", self.config)
-        found = {key: timm.get(key, self._preprocessor.get(f"image_{key}")) for key in ("mean", "std")}
-        return {key: tuple(value) for key, value in found.items() if value is not None}
-
-
-def _locate(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.is_file():
-        return path
-    if path.is_dir():
-        for name in _WEIGHT_FILES:
-            if (path / name).is_file():
-                return path / name
-        raise InputError(f"The folder {source} holds neither {' nor '.join(_WEIGHT_FILES)}.")
-    if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        raise InputError(f"No weights at {source}. Give a file, a folder or a Hugging Face 'owner/name'.")
-    return _download(source)
-
-
-def _download(repository: str) -> Path:
-    import huggingface_hub  # slow to import
-
-    def fetch(name: str) -> Path:
-        cached = huggingface_hub.try_to_load_from_cache(repository, name)  # needs no network
-        try:
-            return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
-        except OSError as error:
-            raise InputError(
-                f"Could not get {name} of {repository} from Hugging Face, and there is no such local path. "
-                f"Check the name and the connection, or give a downloaded copy.\n{error}"
-            ) from error
-
-    if "architecture" not in _read_json(fetch("config.json")):  # timm keeps everything in that one file
-        fetch("preprocessor_config.json")
-    return fetch(_WEIGHT_FILES[0])
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error

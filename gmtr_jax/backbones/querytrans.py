@@ -1,7 +1,6 @@
 """QueryTrans: a ViT with one extra token for each keypoint (Guo et al., Eq. 5)."""
 
 import math
-from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, UInt8
 
 from gmtr_jax.backbones.base import Compute, PointFeatures, normalise
-from gmtr_jax.backbones.transformer import KeyTokens, Tap, Transformer, ViTSpec
+from gmtr_jax.backbones.transformer import KeyTokens, Tap, Transformer, ViTSpec, last_two
 from gmtr_jax.ops import bilinear_sample, unit
 
 
@@ -20,7 +19,8 @@ def key_patches(
     """The patch around each point, or around the nearest pixel of the image. Beyond the image it is 0."""
     margin = ((size - 1) // 2, size // 2)
     padded = jnp.pad(images, [(0, 0), margin, margin, (0, 0)])
-    corners = jnp.clip(points, 0, jnp.array(images.shape[2:0:-1]) - 1).astype(jnp.int32)
+    _, height, width, _ = images.shape
+    corners = jnp.clip(points, 0, jnp.array([width - 1, height - 1])).astype(jnp.int32)
 
     def crop(image: Array, corner: Array) -> Array:
         return jax.lax.dynamic_slice(image, (corner[1], corner[0], jnp.int32(0)), (size, size, 3))
@@ -50,25 +50,29 @@ class QueryTrans(nn.Module):
     It has the parameters of the plain ViT and no others. Points do not affect one another.
     """
 
-    spec: ViTSpec
+    spec: ViTSpec = ViTSpec()
     compute: Compute = Compute()
     scale_key_logits: bool = True  # the authors' code leaves out the 1/sqrt(d) for filtered key tokens
     centre_filter: bool = True  # the authors' filter is half a patch off
     bilinear: bool = True  # without, the key token after the block before takes the sample's place
     filtered: bool = True  # without, a key token attends to the whole image and to itself
 
-    BATCH_NORM: ClassVar[bool] = False
-
     def __call__(
         self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"], train: bool = False
     ) -> PointFeatures:
-        taps = self.taps(images, points)[-2:]
-        last = taps[-1]
+        earlier, last = last_two(self.taps(images, points))
         if self.bilinear:
             first, second = last.keys, bilinear_sample(last.grid, points, self.spec.patch_size)
         else:
-            first, second = taps[0].keys, last.keys
+            first, second = earlier.keys, last.keys
         return PointFeatures(jnp.concatenate([unit(first), unit(second)], -1), last.summary)
+
+    def look(self, images: UInt8[Array, "batch h w 3"]) -> Array:
+        """The part that does not depend on the points. There is none, since key tokens pass through every block."""
+        return images
+
+    def describe(self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"]) -> PointFeatures:
+        return self(images, points)
 
     @nn.compact
     def taps(self, images: UInt8[Array, "batch h w 3"], points: Float[Array, "batch n 2"]) -> list[Tap]:

@@ -6,10 +6,12 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from gmtr_jax.backbones.base import FeatureMaps
-from gmtr_jax.backbones.layers import Layers, max_pool
+from gmtr_jax.backbones.base import FeatureMap, FeatureMaps
+from gmtr_jax.backbones.layers import Layers, global_max_pool, max_pool
 from gmtr_jax.backbones.network import Network, Spec
 from gmtr_jax.backbones.pretrained import Pretrained
+
+_STEM_STRIDE = 4  # every stage after the first doubles it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Body(Layers):
                 x = self.block(Residual, f"layer{stage + 1}.{index}", spec.width << stage, stride, spec.bottleneck)(x)
                 if not index:
                     first = x
-        return FeatureMaps(first, x, x.max((1, 2)))
+        total_stride = _STEM_STRIDE << stage
+        return FeatureMaps(FeatureMap(first, total_stride), FeatureMap(x, total_stride), global_max_pool(x))
 
 
 class ResNet(Network):

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from gmtr_jax.backbones.attention import attention
+from gmtr_jax.backbones.base import full_precision
 from gmtr_jax.backbones.layers import Layers, gelu
 from gmtr_jax.backbones.network import Spec
 
@@ -51,8 +52,13 @@ class Tap(NamedTuple):
     keys: Float[Array, "batch n width"]
 
 
+def last_two(taps: list[Tap]) -> tuple[Tap, Tap]:
+    """The taps of the last two blocks; of the same one, if there is only one."""
+    return taps[-2 if len(taps) > 1 else -1], taps[-1]
+
+
 class Block(Layers):
-    """A pre-norm block. Every token asks; only as many answer as the mask has columns."""
+    """A pre-norm block. All tokens are queries. The keys and values are the first ones, a column of the mask each."""
 
     spec: ViTSpec
 
@@ -60,10 +66,11 @@ class Block(Layers):
     def __call__(
         self,
         tokens: Float[Array, "batch t width"],
-        mask: Bool[Array, "batch 1 t readable"] | None,
+        mask: Bool[Array, "#batch 1 t s"] | None,
         gain: Float[Array, "t 1 1"] | None,
     ) -> Float[Array, "batch t width"]:
-        spec, readable = self.spec, slice(None if mask is None else mask.shape[-1])
+        spec = self.spec
+        key_count = tokens.shape[1] if mask is None else mask.shape[-1]
 
         def scaled(name: str, x: Array) -> Array:
             return x * self.param(name, nn.initializers.ones, (spec.width,)) if spec.layer_scale else x
@@ -71,7 +78,7 @@ class Block(Layers):
         x = self.dense("qkv", 3 * spec.width, nn.LayerNorm(spec.epsilon, name="norm1")(tokens))
         q, k, v = (part.reshape(*x.shape[:2], spec.heads, -1) for part in jnp.split(x, 3, -1))
         q = q if gain is None else (q * gain).astype(q.dtype)
-        x = attention(q, k[:, readable], v[:, readable], mask, self.compute.attention)
+        x = attention(q, k[:, :key_count], v[:, :key_count], mask, self.compute.attention)
         tokens += scaled("scale1", self.dense("out", spec.width, x.reshape(tokens.shape)))
 
         x = self.dense("mlp1", 4 * spec.width, nn.LayerNorm(spec.epsilon, name="norm2")(tokens))
@@ -83,8 +90,12 @@ class Transformer(Layers):
 
     spec: ViTSpec
 
-    @nn.compact
     def __call__(self, images: Float[Array, "batch h w 3"], keys: KeyTokens | None = None) -> list[Tap]:
+        with full_precision(self.compute.dtype):
+            return self.taps(images, keys)
+
+    @nn.compact
+    def taps(self, images: Float[Array, "batch h w 3"], keys: KeyTokens | None) -> list[Tap]:
         spec, size = self.spec, self.spec.patch_size
         batch, height, width, _ = images.shape
         rows, cols = spec.grid(height, width)
@@ -109,7 +120,7 @@ class Transformer(Layers):
         tokens = jnp.pad(tokens, [(0, 0), (0, -count % multiple), (0, 0)])
         mask = gain = None
         if keys is not None or count % multiple:
-            mask = _attention_mask(tokens.shape[:2], 1 + cells, keys, multiple)
+            mask = _attention_mask(tokens.shape[1], 1 + cells, keys, multiple)
         if keys is not None and keys.gain != 1:
             gain = jnp.where(jnp.arange(tokens.shape[1]) > cells, keys.gain, 1.0)[:, None, None]
 
@@ -123,13 +134,19 @@ class Transformer(Layers):
         return taps
 
 
-def _attention_mask(shape: tuple[int, ...], image_tokens: int, keys: KeyTokens | None, multiple: int) -> Array:
-    batch, length = shape
-    unfiltered = keys is not None and keys.cells is None
-    readable = length if unfiltered else image_tokens + -image_tokens % multiple
-    mask = (jnp.arange(readable) < image_tokens) | (unfiltered & jnp.eye(length, readable, dtype=bool))
-    mask = jnp.broadcast_to(mask, (batch, 1, length, readable))
+def _attention_mask(length: int, image_tokens: int, keys: KeyTokens | None, multiple: int) -> Array:
+    """Which keys each query attends to.
+
+    A mask that is the same for all images has a batch axis of 1. Nothing would split a longer one over the devices,
+    and cuDNN would get the whole batch's mask beside one device's queries.
+    """
+    if keys is not None and keys.cells is None:
+        return ((jnp.arange(length) < image_tokens) | jnp.eye(length, dtype=bool))[None, None]
+    key_count = image_tokens + -image_tokens % multiple
+    mask = jnp.broadcast_to(jnp.arange(key_count) < image_tokens, (1, 1, length, key_count))
     if keys is None or keys.cells is None:
         return mask
-    key_rows = jnp.pad(keys.cells, [(0, 0), (0, 0), (1, readable - image_tokens)])
-    return mask.at[:, 0, image_tokens : image_tokens + key_rows.shape[1]].set(key_rows)
+    batch, points, _ = keys.cells.shape
+    filters = jnp.pad(keys.cells, [(0, 0), (0, 0), (1, key_count - image_tokens)])  # not the class token, nor padding
+    mask = jnp.broadcast_to(mask, (batch, 1, length, key_count))
+    return mask.at[:, 0, image_tokens : image_tokens + points].set(filters)

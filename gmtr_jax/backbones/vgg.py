@@ -6,8 +6,8 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from gmtr_jax.backbones.base import FeatureMaps
-from gmtr_jax.backbones.layers import Layers, max_pool
+from gmtr_jax.backbones.base import FeatureMap, FeatureMaps
+from gmtr_jax.backbones.layers import Layers, global_max_pool, max_pool
 from gmtr_jax.backbones.network import Network, Spec
 from gmtr_jax.backbones.pretrained import Pretrained
 
@@ -29,7 +29,7 @@ class Body(Layers):
                 x = nn.relu(self.batch_norm(f"features.{position + 1}", x))
                 position += 3
             x, position = max_pool(x, 2), position + 1
-        return FeatureMaps(taps[4, 3], taps[5, 2], x.max((1, 2)))
+        return FeatureMaps(FeatureMap(taps[4, 3], stride=8), FeatureMap(taps[5, 2], stride=16), global_max_pool(x))
 
 
 class VGG(Network):

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, UInt8
 
-from gmtr_jax.backbones.base import FeatureMaps, normalise
+from gmtr_jax.backbones.base import FeatureMap, FeatureMaps, normalise
 from gmtr_jax.backbones.network import Network
 from gmtr_jax.backbones.pretrained import Pretrained
-from gmtr_jax.backbones.transformer import Transformer, ViTSpec, standard_heads
+from gmtr_jax.backbones.transformer import Transformer, ViTSpec, last_two, standard_heads
 from gmtr_jax.errors import InputError
 
 _TO_TIMM = {
@@ -41,8 +41,9 @@ class ViT(Network):
     def __call__(self, images: UInt8[Array, "batch h w 3"], train: bool = False) -> FeatureMaps:
         body = Transformer(self.compute, train, self.spec)
         nn.share_scope(self, body)
-        taps = body(normalise(images, self.spec.mean, self.spec.std))[-2:]
-        return FeatureMaps(taps[0].grid, taps[-1].grid, taps[-1].summary)
+        earlier, last = last_two(body(normalise(images, self.spec.mean, self.spec.std)))
+        stride = self.spec.patch_size
+        return FeatureMaps(FeatureMap(earlier.grid, stride), FeatureMap(last.grid, stride), last.summary)
 
     @staticmethod
     def describe(weights: Pretrained) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gmtr_jax.backbones.base import FeatureMaps
+from gmtr_jax.backbones.base import FeatureMap, FeatureMaps
 from gmtr_jax.backbones.layers import Layers, attend, gelu
 from gmtr_jax.backbones.network import Network, Spec
 from gmtr_jax.backbones.pretrained import Pretrained
@@ -89,7 +89,9 @@ class Body(Layers):
         tokens = jnp.concatenate([class_token, states[-1].reshape(batch, rows * cols, width)], 1)
         for index in range(2):
             tokens = self.block(ClassAttention, f"cls_attn_blocks.{index}", spec.heads)(tokens)
-        return FeatureMaps(*map(nn.LayerNorm(1e-6, name="norm"), (*states[-2:], tokens[:, 0])))
+        norm = nn.LayerNorm(1e-6, name="norm")
+        earlier, last = (FeatureMap(norm(state), stride=16) for state in states[-2:])
+        return FeatureMaps(earlier, last, norm(tokens[:, 0]))
 
 
 class XCiT(Network):

@@ -1,8 +1,9 @@
-"""Reads a config from a file or by name, and applies `--config.KEY=VALUE` flags."""
+"""Reads a config from a file or by name, and applies `--config.KEY=VALUE` flags to its settings."""
 
 import ast
 import difflib
 import inspect
+import numbers
 import runpy
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,65 +12,51 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from gmtr_jax.config.defaults import default_settings, setting_types
 from gmtr_jax.errors import InputError
+from gmtr_jax.models.family import Settings
+from gmtr_jax.models.registry import FAMILIES
 
-_AT_LEAST = {
-    "seed": 0,
-    "data.min_points": 1,
-    "data.largest": 4,
-    "data.turn": 0,
-    "data.outliers": 0,
-    "model.adapter": 0,
-    "model.ensemble": 1,
-    "model.landmarks": 1,
-    "model.vote_weight": 0,
-    "model.window": 0,
-    "train.group_size": 2,
-    "train.views": 0,
-    "model.image_size": 1,
-    "train.steps": 0,
-    "train.batch_size": 1,
-    "train.microbatches": 1,
-    "train.keep_checkpoints": 1,
-    "train.rate": 0,
-    "train.backbone_rate": 0,
-    "train.log_every": 1,
-    "train.checkpoint_every": 1,
-    "train.validate_every": 0,
-    "eval.alpha": 0,
-    "eval.seconds": 0,
-    "eval.pairs_per_class": 1,
-}
+Flags = Mapping[str, Any]  # by dotted key: a command line's text, or a value
+
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", tuple: "numbers such as 1,2", str: "text"}
 
 
-def load_config(source: str, overrides: Mapping[str, str] | None = None) -> tuple[str, ConfigDict]:
-    """The name and the settings of `path.py[:argument]`, or of a shipped config by its name."""
+def load_config(source: str) -> tuple[str, ConfigDict]:
+    """The name and the config of `path.py[:argument]`, or of a shipped config by its name."""
     file, _, argument = source.partition(":") if not Path(source).is_file() else (source, "", "")
     path = Path(file) if Path(file).is_file() else _shipped_path(file)
+    if path.suffix != ".py":
+        raise InputError(f"{path} is not a config: that is a Python file which defines get_config().")
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
         raise InputError(f"{path} defines no get_config().")
     if argument and not inspect.signature(get_config).parameters:
         raise InputError(f"{path} takes no argument, but got {argument!r}.")
     config = get_config(argument) if argument else get_config()
-
-    known = flatten(config)
-    for key, text in (overrides or {}).items():
-        if key not in known:
-            close = difflib.get_close_matches(key, known, 1)
-            raise InputError(f"There is no setting {key}." + (f" Did you mean {close[0]}?" if close else ""))
-        section, _, name = key.rpartition(".")
-        parent = config[section] if section else config
-        parent[name] = _parse(key, text, parent.get_type(name))
-    for key, value in flatten(config).items():
-        if key in _AT_LEAST and not _AT_LEAST[key] <= value < 2**31:
-            raise InputError(f"{key} must be at least {_AT_LEAST[key]} and below 2^31, not {value}.")
+    if not isinstance(config, ConfigDict) or "model" not in config:
+        raise InputError(f"get_config() in {path} must return a config, such as gmtr_jax.config.matching(...) gives.")
     return "_".join([path.stem, *filter(None, argument.split(","))]), config.lock()
 
 
-def flatten(config: ConfigDict) -> dict[str, Any]:
-    """All settings by their dotted keys."""
-    return flatten_dict(config.to_dict(), sep=".")
+def settings_of(config: ConfigDict) -> dict[str, Any]:
+    """All of a config by dotted keys. An unknown key is an error."""
+    settings = flatten_dict(config.to_dict(), sep=".")
+    name = settings.pop("model.name")
+    for key in settings:
+        _require_known(key, name)
+    return default_settings(name) | settings
+
+
+def with_flags(settings: Settings, flags: Flags) -> dict[str, Any]:
+    name = settings["model.name"]
+    if flags.get("model.name", name) != name:
+        raise InputError("model.name cannot be changed by itself. Start from a config of that family.")
+    changed, types = dict(settings), setting_types(name)
+    for key, value in flags.items():
+        _require_known(key, name)
+        changed[key] = _parse(key, value, types[key])
+    return changed
 
 
 def shipped(name: str, argument: str = "") -> ConfigDict:
@@ -87,6 +74,16 @@ def choices(argument: str, *options: Collection[str]) -> list[str]:
     return found
 
 
+def _require_known(key: str, family: str) -> None:
+    known = default_settings(family)
+    if key in known:
+        return
+    if owners := [name for name in FAMILIES if key in default_settings(name)]:
+        raise InputError(f"{key} does not apply to a {family} model, only to: {', '.join(owners)}.")
+    close = difflib.get_close_matches(key, known, 1)
+    raise InputError(f"There is no setting {key}." + (f" Did you mean {close[0]}?" if close else ""))
+
+
 def _shipped_path(name: str) -> Path:
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # in a checkout
@@ -96,14 +93,21 @@ def _shipped_path(name: str) -> Path:
     return paths[name.removesuffix(".py")]
 
 
-def _parse(key: str, text: str, kind: type) -> Any:
+def _parse(key: str, value: Any, kind: type) -> Any:
+    """A value from Python goes the same way as a flag's text, so both get the same checks."""
+    if kind is object:
+        if isinstance(value, str) and key.endswith(".module"):
+            raise InputError(f"{key} is a Flax module, which only a config file or Python can give.")
+        return value
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     try:
         if kind is bool:
             return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-        if kind is tuple:
-            items = ast.literal_eval(f"[{text.strip('()[] ')}]")
-            return tuple(item + 0 for item in items)  # numbers only
-        return kind(text)
-    except (KeyError, SyntaxError, TypeError, ValueError):
-        expected = {bool: "true or false", int: "a whole number", float: "a number", tuple: "numbers such as 1,2"}
-        raise InputError(f"{key} must be {expected[kind]}, not {text!r}.") from None
+        if kind is not tuple:
+            return kind(text)
+        items = tuple(ast.literal_eval(f"[{text.strip('()[] ')}]"))
+        if not all(isinstance(item, numbers.Real) for item in items):
+            raise ValueError
+        return items
+    except (KeyError, SyntaxError, ValueError):
+        raise InputError(f"{key} must be {_EXPECTED[kind]}, not {value!r}.") from None

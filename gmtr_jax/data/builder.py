@@ -39,6 +39,14 @@ class Prepared:
         self.lists_pairs: bool = info.metadata["lists_pairs"]
         self.threshold: str = info.metadata["threshold"]
         self.digest: str = info.metadata["digest"]
+        self._annotations: dict[str, list[dict[str, Any]]] = {}
+
+    def annotations(self, split: str) -> list[dict[str, Any]]:
+        """A split's examples without their images."""
+        if split not in self._annotations:
+            examples = self.examples(split)
+            self._annotations[split] = [{**examples[i], "image": None} for i in range(len(examples))]
+        return self._annotations[split]
 
     def examples(self, split: str) -> Sequence[dict[str, Any]]:
         """Random access to a split. Images stay encoded."""

@@ -12,7 +12,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from gmtr_jax.data.builder import KeypointBuilder, Prepared
-from gmtr_jax.data.custom import Custom
+from gmtr_jax.data.cub import Cub
+from gmtr_jax.data.custom import HOLD_OUT_FROM, Custom
 from gmtr_jax.data.generated import Generated
 from gmtr_jax.data.proposal_flow import PfPascal, PfWillow
 from gmtr_jax.data.source import MissingDataError
@@ -22,12 +23,23 @@ from gmtr_jax.data.willow import Willow
 from gmtr_jax.errors import choose
 from gmtr_jax.files import whole_file, write_whole
 
+# The size of each split as published: in pairs where a data set lists them, and else in objects.
+PUBLISHED_COUNTS = {
+    "cub": {"train": 5994, "test": 5794},
+    "pf_pascal": {"train": 2940, "validation": 308, "test": 299},
+    "pf_willow": {"test": 900},
+    "spair": {"train": 53_340, "validation": 5384, "test": 12_234},
+    "voc": {"train": 7020, "test": 1682},
+    "willow": {"train": 100, "test": 204},
+}
+
 
 def prepare(data: ConfigDict, name: str) -> Prepared:
     """The named data set, found and prepared as a config's `data` section says."""
     root, cache = Path(data.root).expanduser(), Path(data.cache).expanduser() / "data"
     builders: dict[str, Callable[[], KeypointBuilder]] = {
-        "custom": lambda: Custom(root, cache, data.annotations, data.image_folder),
+        "cub": lambda: Cub(root, cache),
+        "custom": lambda: Custom(root, cache, data.annotations, data.image_folder, data.hold_out_from or HOLD_OUT_FROM),
         "generated": lambda: Generated(root, cache, data.images, data.turn),
         "pf_pascal": lambda: PfPascal(root, cache),
         "pf_willow": lambda: PfWillow(root, cache),
@@ -49,6 +61,17 @@ def prepare(data: ConfigDict, name: str) -> Prepared:
     return prepared
 
 
+def shortfall(data: Prepared) -> str | None:
+    """How a copy of a published data set differs from it in size, in words; None if it does not."""
+    unit, differences = "pairs" if data.lists_pairs else "objects", []
+    for split, published in PUBLISHED_COUNTS.get(data.name, {}).items():
+        examples = data.annotations(split) if split in data.splits else []
+        count = sum(len(example["partners"]) for example in examples) if data.lists_pairs else len(examples)
+        if count != published:
+            differences.append(f"{split} has {count:,} {unit}, not {published:,}")
+    return "; ".join(differences) or None
+
+
 def _publish(folder: Path, shared: epath.Path, digest: str) -> None:
     """Copies prepared data to where hosts without the originals can find it. The pointer comes last."""
     pointer, listing = shared / "latest.json", {"digest": digest, "files": sorted(os.listdir(folder))}  # noqa: PTH208
@@ -68,8 +91,10 @@ def _fetch(shared: epath.Path, cache: Path) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(cache / "lock"):
         if not folder.exists():
-            partial = Path(tempfile.mkdtemp(dir=cache))
-            for name in listing["files"]:
-                (shared / folder.name / name).copy(partial / Path(name).name)
-            partial.rename(folder)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                partial = Path(scratch, "copy")
+                partial.mkdir()
+                for name in listing["files"]:
+                    (shared / folder.name / name).copy(partial / Path(name).name)
+                partial.rename(folder)
     return folder

@@ -15,6 +15,7 @@ from gmtr_jax.data.source import MissingDataError, fingerprint
 from gmtr_jax.errors import InputError
 
 HELD_OUT = 0.2
+HOLD_OUT_FROM = 15  # images of a class; a fifth of fewer would be too small a test to be worth their loss
 _PAIR = 2  # the fewest images that a split can use
 
 
@@ -23,10 +24,10 @@ class Custom(KeypointBuilder):
 
     THRESHOLD = "extent"
 
-    def __init__(self, root: Path, cache: Path, annotations: str, image_folder: str, hold_out_from: int = 15) -> None:
+    def __init__(self, root: Path, cache: Path, annotations: str, image_folder: str, hold_out_from: int) -> None:
         """Without given splits, a class gives up images for testing if it has at least `hold_out_from`."""
         if hold_out_from < 2 * _PAIR:
-            raise InputError(f"hold_out_from must be at least {2 * _PAIR}, a pair on each side; got {hold_out_from}.")
+            raise InputError(f"data.hold_out_from must be at least {2 * _PAIR}, a pair on each side.")
         if not annotations:
             raise InputError("Name your CSV or COCO file with --config.data.annotations=FILE.")
         path = Path(annotations).expanduser()

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -13,6 +14,14 @@ from gmtr_jax.data.images import as_shown, shown_size
 _HUGE = 16_000_000  # pixels; up to here, a file gives exactly what its decoded array would
 _OVERSAMPLING = 3  # a quick, rough shrinking to this many times the final size does not show
 
+MAX_ASPECT = 3.0  # a more oblong photo is a panorama, in which a square squashes the object beyond recognition
+_ASPECT_HEADROOM = 1.25  # photos may be this much more oblong than any that a model was trained on
+_WINDOW_ASPECT = 1.5  # of the parts in which a panorama is searched
+_MOST_WINDOWS = 31  # beyond this they grow more oblong instead
+_PANORAMA_MARGIN = 0.25  # around the points, in their extent
+_FEWEST_POINTS, _LEAST_EXTENT = 3, 4.0  # that can stand in for a box; in pixels
+_THINNEST = 0.1  # the shorter side of such a box, in the points' extent
+
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
@@ -22,8 +31,19 @@ class Frame:
     size: int
 
     @property
+    def sides(self) -> tuple[float, float]:
+        left, top, right, bottom = self.box
+        return right - left, bottom - top
+
+    @property
     def aspect(self) -> float:
-        return (self.box[2] - self.box[0]) / (self.box[3] - self.box[1])
+        width, height = self.sides
+        return width / height
+
+    def scaled(self, x: float, y: float) -> "Frame":
+        """The same part of the image, once that is resized by these factors."""
+        left, top, right, bottom = self.box
+        return Frame((left * x, top * y, right * x, bottom * y), self.size)
 
     def to_model(self, points: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n 2"]:
         corner, far_corner = np.reshape(self.box, (2, 2))
@@ -34,15 +54,14 @@ class Frame:
         return points * (far_corner - corner) / self.size + corner
 
 
-def decode(image: Image.Image, frame: Frame) -> tuple[Image.Image, Frame]:
-    """The image as shown, and the frame in it. A huge JPEG is shrunk as it is decoded."""
-    size, (left, top, right, bottom) = shown_size(image), frame.box
-    shrink = min(right - left, bottom - top) / (_OVERSAMPLING * frame.size)
+def decode(image: Image.Image, frames: Sequence[Frame]) -> tuple[Image.Image, list[Frame]]:
+    """The image as shown, and the frames in it. A huge JPEG is shrunk as it is decoded."""
+    size = shown_size(image)
+    shrink = min(min(frame.sides) / (_OVERSAMPLING * frame.size) for frame in frames)
     if shrink >= 2 and math.prod(size) > _HUGE:
         image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
     image = as_shown(image)
-    x, y = image.width / size[0], image.height / size[1]
-    return image, Frame((left * x, top * y, right * x, bottom * y), frame.size)
+    return image, [frame.scaled(image.width / size[0], image.height / size[1]) for frame in frames]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +71,53 @@ class Preprocessing:
     size: int
     crop_to_box: bool = True  # in a data set; a box that a user passes is always used
     resample: str = "bicubic"
+    box_margins: tuple[float, ...] = ()  # of the boxes that the model was trained on; see `typical_margins`
+    max_aspect: float = MAX_ASPECT
 
-    def frame(self, image_size: Sequence[int], box: Sequence[float] = ()) -> Frame:
+    def frame(self, image_size: Sequence[int], box: Sequence[float] = (), points: np.ndarray | None = None) -> Frame:
+        """The box; or else, for a model that crops, one like those of its training; or else the whole image."""
+        if not len(box) and points is not None and self.frames_by_points(image_size):
+            box = self._box_around(points[~np.isnan(points).any(1)], image_size)
         left, top, right, bottom = box if len(box) else (0, 0, *image_size)
         return Frame((float(left), float(top), float(right), float(bottom)), self.size)
+
+    def frames_by_points(self, image_size: Sequence[int]) -> bool:
+        """Whether the frame of such an image without a box depends on its points."""
+        return self.crop_to_box and (bool(self.box_margins) or self._is_panorama(image_size))
+
+    def windows(self, image_size: Sequence[int]) -> list[Frame]:
+        """For a model that looks at whole images: overlapping parts of a panorama. Any other image has none."""
+        if self.crop_to_box or not self._is_panorama(image_size):
+            return []
+        short, long = sorted(image_size)
+        count = min(math.ceil(2 * long / (_WINDOW_ASPECT * short)) - 1, _MOST_WINDOWS)
+        step = long / (count + 1)  # half a window
+        spans = [(i * step, min((i + 2) * step, long)) for i in range(count)]
+        wide = image_size[0] > image_size[1]
+        return [self.frame(image_size, (a, 0, b, short) if wide else (0, a, short, b)) for a, b in spans]
+
+    def _is_panorama(self, image_size: Sequence[int]) -> bool:
+        return max(image_size) > self.max_aspect * min(image_size)
+
+    def _box_around(self, points: np.ndarray, image_size: Sequence[int]) -> Sequence[float]:
+        """Nothing if the points are too few or too close together to show the object's size."""
+        if len(points) < _FEWEST_POINTS or (extent := np.ptp(points, axis=0).max()) < _LEAST_EXTENT:
+            return ()
+        low, high = points.min(0), points.max(0)
+        if self.box_margins:
+            before, after = extent * np.reshape(self.box_margins, (2, 2))
+            least_side = _THINNEST * extent
+        else:  # a stretch of a panorama, as an ordinary photo would show it
+            before = after = _PANORAMA_MARGIN * extent
+            least_side = min(image_size)
+        low, high = low - before, high + after
+        lacking = np.maximum(least_side - (high - low), 0)
+        # Data sets' boxes end at the image's border. What is cut off a side that was too short goes to the other.
+        sides = np.minimum(high - low + lacking, image_size)
+        start = np.clip(low - lacking / 2, 0, image_size - sides)
+        low, high = np.where(lacking > 0, start, low), np.where(lacking > 0, start + sides, high)
+        low, high = np.clip(low, 0, image_size), np.clip(high, 0, image_size)
+        return [*low, *high] if (high - low >= 1).all() else ()
 
     def pixels(self, image: Image.Image, frame: Frame) -> UInt8[np.ndarray, "size size 3"]:
         """Crops and resizes in one step. Where the frame reaches beyond the image, it is black."""
@@ -66,3 +128,24 @@ class Preprocessing:
             left, top, right, bottom = left - x, top - y, right - x, bottom - y
         resample, box = Image.Resampling[self.resample.upper()], (left, top, right, bottom)
         return np.asarray(image.resize((frame.size, frame.size), resample, box, reducing_gap=_OVERSAMPLING))
+
+
+def typical_margins(examples: Sequence[Mapping[str, Any]]) -> tuple[float, ...]:
+    """How far boxes reach beyond their points on the left, top, right and bottom, in the points' longer extent.
+
+    These are medians. There are none unless at least half of the examples have a box.
+    """
+    boxed, margins = [example for example in examples if len(example["box"])], []
+    for example in boxed:
+        points, box = example["points"], example["box"]
+        if len(points) >= _FEWEST_POINTS and (extent := np.ptp(points, axis=0).max()) >= _LEAST_EXTENT:
+            margins.append(np.concatenate([points.min(0) - box[:2], box[2:] - points.max(0)]) / extent)
+    if not margins or 2 * len(boxed) < len(examples):
+        return ()
+    return tuple(round(max(float(margin), 0.0), 4) for margin in np.median(margins, axis=0))
+
+
+def aspect_limit(examples: Sequence[Mapping[str, Any]]) -> float:
+    """The `max_aspect` by which photos like these are seen whole, as they are in training."""
+    most = max(float(example["size"].max() / example["size"].min()) for example in examples)
+    return round(max(MAX_ASPECT, _ASPECT_HEADROOM * most), 2)

@@ -24,7 +24,8 @@ class Pairs:
     A pair is usable when its images share at least `min_points` points.
     """
 
-    def __init__(self, split: Split, min_points: int) -> None:
+    def __init__(self, split: Split, min_points: int, self_pairs: bool = False) -> None:
+        """With `self_pairs`, a split in which no class has two images pairs each image with itself."""
         self.split, self.min_points = split, min_points
         self._members = [np.flatnonzero(split.category == c) for c in range(len(split.categories))]
         self._listed = None
@@ -34,8 +35,15 @@ class Pairs:
             listed = np.stack([sources, np.concatenate(partners)], 1)
             self._listed = [listed[split.category[sources] == c] for c in range(len(split.categories))]
             self._counts = np.array([len(pairs) for pairs in self._listed])
+        if self_pairs and not self._counts.any():
+            self._listed = [np.stack([images, images], 1) for images in self._members]
+            self._counts = np.array([len(pairs) for pairs in self._listed])
         if not self._counts.any():
             raise InputError(f"The {split.name} split has no pairs: no class has two images.")
+
+    def __len__(self) -> int:
+        """Usable or not."""
+        return int(self._counts.sum())
 
     def longest(self) -> int:
         """The most points that a pair can share."""
@@ -71,9 +79,9 @@ class Pairs:
 
     def all(self) -> Selection:
         """Every pair, once."""
-        if self._counts.sum() > MAX_EVALUATION_PAIRS:
+        if len(self) > MAX_EVALUATION_PAIRS:
             raise InputError(
-                f"The {self.split.name} split has {self._counts.sum():,} pairs, and the limit is "
+                f"The {self.split.name} split has {len(self):,} pairs, and the limit is "
                 f"{MAX_EVALUATION_PAIRS:,}. Use --config.eval.protocol=sampled."
             )
         return self._select([self._pairs(c, np.arange(count)) for c, count in enumerate(self._counts)])
@@ -86,7 +94,8 @@ class Pairs:
         chosen = []
         for category, count in enumerate(self._counts):
             drawn = self._pairs(category, rng.choice(count, min(count, 50 * per_class), replace=False))
-            drawn = drawn[np.sort(np.unique(np.sort(drawn), axis=0, return_index=True)[1])]
+            _, first_of_each = np.unique(np.sort(drawn), axis=0, return_index=True)
+            drawn = drawn[np.sort(first_of_each)]
             usable_so_far = np.cumsum(self.split.shared_counts(drawn) >= self.min_points)
             chosen.append(drawn[: np.searchsorted(usable_so_far, per_class) + 1])
         return self._select(chosen)

@@ -3,7 +3,7 @@
 import functools
 import io
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
@@ -13,7 +13,7 @@ from gmtr_jax.data.framing import Frame, Preprocessing, decode
 from gmtr_jax.data.images import opened
 
 CACHE_BYTES = 2 * 2**30
-_FIRST_OUTLIER = 2**24  # labels from here on are those of added points, each its own
+FIRST_OUTLIER = 2**24  # labels from here on are those of added points, each its own
 
 
 class PairPoints(NamedTuple):
@@ -34,13 +34,14 @@ class Split:
         """`blank` replaces every image by grey. Each image gets `outliers` more points, at seeded random places."""
         self.name, self.preprocessing, self._blank = name, preprocessing, blank
         self._examples = data.examples(name)
-        examples: list[dict[str, Any]] = [{**self._examples[i], "image": None} for i in range(len(self._examples))]
+        examples = data.annotations(name)
 
         self.names = [example["name"].decode() for example in examples]
         categories, self.category = np.unique([x["category"].decode() for x in examples], return_inverse=True)
         self.categories: list[str] = categories.tolist()
         cropping = preprocessing.crop_to_box
-        self.frames = [preprocessing.frame(x["size"], x["box"] if cropping else ()) for x in examples]
+        self.frames = [preprocessing.frame(x["size"], x["box"] if cropping else (), x["points"]) for x in examples]
+        self._boxes = np.array([frame.box for frame in self.frames])
         self.aspects = np.array([frame.aspect for frame in self.frames])
         self.box_sides = np.array([_sides(frame, x["box"]) for frame, x in zip(self.frames, examples, strict=True)])
         self.difficulty = [example["difficulty"] for example in examples]
@@ -56,7 +57,8 @@ class Split:
             numbers = [label_numbers.setdefault(label, len(label_numbers)) for label in example["labels"]]
             added = rng.uniform(0, preprocessing.size, (outliers, 2))
             self.points[i, :count] = np.concatenate([self.frames[i].to_model(example["points"]), added])[order]
-            self.labels[i, :count] = np.r_[numbers, _FIRST_OUTLIER + i * outliers + np.arange(outliers)][order]
+            self.labels[i, :count] = np.r_[numbers, FIRST_OUTLIER + i * outliers + np.arange(outliers)][order]
+        self.label_names = [name.decode() for name in label_numbers]
         self._label_ranks = np.argsort([label_numbers[name] for name in sorted(label_numbers)])
         self._pixels = functools.lru_cache(CACHE_BYTES // (3 * preprocessing.size**2))(self.picture)
 
@@ -66,10 +68,15 @@ class Split:
     @functools.cached_property
     def landmarks(self) -> Int[np.ndarray, "images n"]:
         """A number from 0 up for each class's labels, in the order of their names; -1 for padding and outliers."""
-        real, numbers = (self.labels >= 0) & (self.labels < _FIRST_OUTLIER), np.full_like(self.labels, -1)
-        keys = self.category[real.nonzero()[0]] * _FIRST_OUTLIER + self._label_ranks[self.labels[real]]
+        real, numbers = (self.labels >= 0) & (self.labels < FIRST_OUTLIER), np.full_like(self.labels, -1)
+        keys = self.category[real.nonzero()[0]] * FIRST_OUTLIER + self._label_ranks[self.labels[real]]
         numbers[real] = np.unique(keys, return_inverse=True)[1]
         return numbers
+
+    def to_image(self, indices: Int[np.ndarray, " k"], points: Float[np.ndarray, "k n 2"]) -> np.ndarray:
+        """Points of those images, from the model's frame to the images' own pixels."""
+        corner, far_corner = self._boxes[indices, None, :2], self._boxes[indices, None, 2:]
+        return corner + points * (far_corner - corner) / self.preprocessing.size
 
     def images(self, indices: Int[np.ndarray, "*batch"] | Sequence[int]) -> UInt8[np.ndarray, "*batch h w 3"]:
         pixels = np.stack([self._pixels(index, self.preprocessing.size) for index in np.ravel(indices).tolist()])
@@ -97,7 +104,8 @@ class Split:
             return np.full((size, size, 3), 128, np.uint8)
         name = f"{self.categories[self.category[index]]}/{self.names[index]}"
         with opened(io.BytesIO(self._examples[index]["image"]), name) as image:
-            return self.preprocessing.pixels(*decode(image, Frame(self.frames[index].box, size)))
+            shown, (frame,) = decode(image, [Frame(self.frames[index].box, size)])
+            return self.preprocessing.pixels(shown, frame)
 
 
 def _sides(frame: Frame, box: np.ndarray) -> np.ndarray:

@@ -60,7 +60,8 @@ class QAPNetwork(nn.Module):
 
 def relaxed_cost(probs: Float[Array, "n n"], cost: FactoredCost) -> Float[Array, ""]:
     """vec(S)^T K vec(S), without forming K. It needs no labels. A random permutation scores 0 on average."""
-    return (cost.linear * probs).sum() + (cost.a * (probs @ cost.b @ probs.T)).sum()
+    moved = jnp.einsum("ia,ab,jb->ij", probs, cost.b, probs, precision="highest")
+    return (cost.linear * probs).sum() + (cost.a * moved).sum()
 
 
 _apply = jax.jit(QAPNetwork().apply)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gmtr_jax.data.tables import read_text
+from gmtr_jax.data.text_files import read_text
 from gmtr_jax.errors import InputError
 from gmtr_jax.graphs.problems import MAX_SIZE, KoopmansBeckmann
 

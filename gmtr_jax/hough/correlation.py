@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from gmtr_jax.backbones.base import full_precision
 from gmtr_jax.backbones.layers import Layers
 from gmtr_jax.ops import unit
 
@@ -33,7 +34,9 @@ class ScalePyramid(Layers):
         levels = []
         for index, scale in enumerate(SCALES):
             x = resize(features.astype(self.compute.dtype), round(n * math.sqrt(scale)), (1, 2))
-            x = nn.Conv(channels // 4, (3, 3), use_bias=False, dtype=x.dtype, kernel_init=init, name=f"scale{index}")(x)
+            conv = nn.Conv(channels // 4, (3, 3), use_bias=False, dtype=x.dtype, kernel_init=init, name=f"scale{index}")
+            with full_precision(x.dtype):
+                x = conv(x)
             levels.append(resize(unit(x.astype(jnp.float32)), n, (1, 2)))
         return jnp.stack(levels, 1).astype(self.compute.dtype)
 
@@ -42,4 +45,5 @@ def correlate(
     source: Float[Array, "batch s n n c"], target: Float[Array, "batch t n n c"]
 ) -> Float[Array, "batch s t n n n n"]:
     """The positive part of the product of every source cell with every target cell, at all pairs of scales."""
-    return nn.relu(jnp.einsum("bsyxc,btvuc->bstyxvu", source, target, preferred_element_type=jnp.float32))
+    with full_precision(source.dtype):
+        return nn.relu(jnp.einsum("bsyxc,btvuc->bstyxvu", source, target, preferred_element_type=jnp.float32))

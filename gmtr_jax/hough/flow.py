@@ -22,7 +22,8 @@ class Transfer(NamedTuple):
 def cell_indices(cells: int) -> Float[np.ndarray, "cells 2"]:
     """The (column, row) of each cell of a square grid, row by row."""
     side = math.isqrt(cells)
-    return np.indices((side, side), np.float32).reshape(2, -1)[::-1].T
+    rows, cols = np.divmod(np.arange(cells, dtype=np.float32), side)
+    return np.stack([cols, rows], -1)
 
 
 def cell_positions(cells: int) -> Float[np.ndarray, "cells 2"]:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from gmtr_jax.ops import hough_conv
+from gmtr_jax.backbones.base import Compute
+from gmtr_jax.ops.hough_conv import folded_form, hough_conv
 
 KINDS = ("psi", "iso", "full")
 
@@ -52,7 +52,7 @@ class HoughLayer(nn.Module):
     size: int
     rank: int
     channels: int = 1
-    dtype: DTypeLike = jnp.float32
+    compute: Compute = Compute()
 
     @nn.compact
     def __call__(self, x: Float[Array, "inputs batch *grid"]) -> Float[Array, "channels batch *grid"]:
@@ -70,5 +70,6 @@ class HoughLayer(nn.Module):
 
         weights = self.param("weights", initial_weights, (self.channels, len(x), len(sizes)))
         bias = self.param("bias", initial_bias, (self.channels,))
-        kernels, x = expand_kernel(weights, classes).astype(self.dtype), x.astype(self.dtype)
-        return jnp.stack([sum(map(hough_conv, x, row), bias[c]) for c, row in enumerate(kernels)])
+        kernels, x = expand_kernel(weights, classes).astype(self.compute.dtype), x.astype(self.compute.dtype)
+        convolve = folded_form if self.compute.direct_hough else hough_conv
+        return jnp.stack([sum(map(convolve, x, row), bias[c]) for c, row in enumerate(kernels)])

@@ -4,14 +4,16 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from gmtr_jax.backbones.base import Compute
 from gmtr_jax.hough.correlation import resize
 from gmtr_jax.hough.kernels import HoughLayer
 
 Correlation = Float[Array, "batch s t n n n n"]
 Votes = Float[Array, "batch m m m m"]
+
+_FIRST_GAIN = 30  # turns a baseline's cosines into logits
 
 
 def _upsample(x: Array) -> Array:
@@ -24,13 +26,13 @@ class ConvolutionalVoting(nn.Module):
     kind: str = "psi"
     size: int = 5
     channels: int = 1  # between the two layers
-    dtype: DTypeLike = jnp.float32
+    compute: Compute = Compute()
 
     @nn.compact
     def __call__(self, correlation: Correlation) -> Votes:
-        votes = HoughLayer(self.kind, self.size, 6, self.channels, self.dtype, name="layer6d")(correlation[None])
+        votes = HoughLayer(self.kind, self.size, 6, self.channels, self.compute, name="layer6d")(correlation[None])
         pooled = _upsample(nn.sigmoid(votes.max((2, 3))))
-        return nn.softplus(HoughLayer(self.kind, self.size, 4, 1, self.dtype, name="layer4d")(pooled)[0])
+        return nn.softplus(HoughLayer(self.kind, self.size, 4, 1, self.compute, name="layer4d")(pooled)[0])
 
 
 class BaselineVoting(nn.Module):
@@ -48,7 +50,7 @@ class BaselineVoting(nn.Module):
         if self.hough:
             votes = global_votes(scores, self._kernel())
             scores *= votes / jnp.maximum(votes.max((1, 2, 3, 4), keepdims=True), 1e-12)
-        return _upsample(scores) * jnp.exp(self.param("log_gain", nn.initializers.constant(np.log(30)), ()))
+        return _upsample(scores) * jnp.exp(self.param("log_gain", nn.initializers.constant(np.log(_FIRST_GAIN)), ()))
 
     def _kernel(self) -> Array:
         """Isotropic and positive; at first a Gaussian."""

@@ -9,11 +9,7 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from gmtr_jax.data.framing import Frame, Preprocessing, decode
-from gmtr_jax.data.images import (
-    check_geometry,
-    check_units,
-    shown_size,
-)
+from gmtr_jax.data.images import check_geometry, check_units, shown_size
 from gmtr_jax.errors import InputError
 from gmtr_jax.io.pictures import ImageLike, as_pil
 from gmtr_jax.io.points import Points
@@ -26,26 +22,39 @@ _PREVIEW = 640  # the longer side of the copy that a result keeps for its plot
 class Photo(NamedTuple):
     name: str
     size: tuple[int, int]  # width and height as shown
+    preview: UInt8[np.ndarray, "h w 3"]
+
+
+class View(NamedTuple):
+    """What a model sees of a photo."""
+
     frame: Frame
     pixels: UInt8[np.ndarray, "side side 3"]
-    preview: UInt8[np.ndarray, "h w 3"]
+
+
+def file_name(image: object) -> str | None:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
 
 def read_photo(
     image: ImageLike, argument: str, preprocessing: Preprocessing, box: Box = None, points: Points | None = None
-) -> Photo:
-    """Refuses a box or points that do not fit the image, before it decodes any pixel."""
-    name = os.fspath(image) if isinstance(image, str | os.PathLike) else argument
+) -> tuple[Photo, list[View]]:
+    """The photo, and a view for each of `choose_frames`. Nothing is decoded if the box or the points do not fit."""
+    name = file_name(image) or argument
     with as_pil(image, name) as picture:
         size = shown_size(picture)
-        frame = preprocessing.frame(size, _checked_box(box, points, size, name))
-        shown, seen = decode(picture, frame)
-        preview = [max(1, round(side * min(1, _PREVIEW / max(size)))) for side in size]
-        small = shown.resize((preview[0], preview[1]), Image.Resampling.BILINEAR, reducing_gap=1)
-        return Photo(name, size, frame, preprocessing.pixels(shown, seen), np.asarray(small))
+        frames = choose_frames(name, size, preprocessing, box, points)
+        shown, in_shown = decode(picture, frames)
+        views = [View(frame, preprocessing.pixels(shown, seen)) for frame, seen in zip(frames, in_shown, strict=True)]
+        width, height = (max(1, round(side * min(1, _PREVIEW / max(size)))) for side in size)
+        preview = shown.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=1)
+        return Photo(name, size, np.asarray(preview)), views
 
 
-def _checked_box(box: Box, points: Points | None, size: tuple[int, int], name: str) -> list[float]:
+def choose_frames(
+    name: str, size: tuple[int, int], preprocessing: Preprocessing, box: Box, points: Points | None
+) -> list[Frame]:
+    """The model's frame, followed by the windows of a panorama. Refuses a box or points that do not fit."""
     xy = np.zeros((0, 2)) if points is None else points.xy
     try:
         corners = [] if box is None else np.asarray(box, float).ravel().tolist()
@@ -53,4 +62,5 @@ def _checked_box(box: Box, points: Points | None, size: tuple[int, int], name: s
         check_units(xy, corners, size)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name if points is None else f'{points.source}, for {name}'}: {error}.") from None
-    return corners
+    windows = [] if corners else preprocessing.windows(size)
+    return [preprocessing.frame(size, corners, xy), *windows]

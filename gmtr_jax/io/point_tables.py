@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _PANDAS_HEADERS = (["0", "1"], ["0", "1", "2"])
 _IMAGE_FILE = re.compile(r"(.*?\.(?:jpe?g|png|webp|tiff?|bmp|gif|ppm|avif|hei[cf]))(:.*)?", re.IGNORECASE)
 
 # The rows that spreadsheets and ImageJ add below their data.
-_SUMMARIES: dict[str, Callable[..., np.ndarray]] = {
+_SUMMARIES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["total", "sum"], np.sum),
     **dict.fromkeys(["mean", "average", "avg"], np.mean),
     **dict.fromkeys(["sd", "std", "stdev", "stddev"], functools.partial(np.std, ddof=1)),

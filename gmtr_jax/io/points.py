@@ -16,8 +16,6 @@ from gmtr_jax.errors import InputError
 from gmtr_jax.io.point_lists import read_json, read_list
 from gmtr_jax.io.point_tables import read_table
 
-PointsLike = ArrayLike | Mapping[str, ArrayLike] | os.PathLike[str]
-
 # These bound the work before a file is parsed. They leave room for other columns and for other images' rows.
 MAX_FILE_BYTES = 8 * 2**20
 _MAX_TABLE_LINES = 50_000
@@ -31,8 +29,13 @@ class Points(NamedTuple):
     source: str  # for messages
 
 
+PointsLike = ArrayLike | Mapping[str, ArrayLike] | os.PathLike[str] | Points
+
+
 def as_points(points: PointsLike, argument: str, image: str | None = None) -> Points:
     """`image` is the photo's path, which chooses the rows of a file that lists several images."""
+    if isinstance(points, Points):
+        return points
     path = Path(points).expanduser() if isinstance(points, str | os.PathLike) else None
     source = argument if path is None else str(path)
     try:

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax import Array, export
-from ml_collections import ConfigDict
 
+from gmtr_jax.backbones.base import Compute
 from gmtr_jax.matching.graph import EDGES_PER_POINT, Graph
 from gmtr_jax.matching.model import decide
-from gmtr_jax.models import build_model
+from gmtr_jax.models.problems import ImageFamily
 
 POINTS = 32  # what the program's inputs are padded to
 
 
-def serialise(model: ConfigDict, tensors: Mapping[str, np.ndarray]) -> bytes:
+def serialise(model: ImageFamily, tensors: Mapping[str, np.ndarray]) -> bytes:
     """The program in float32, for any batch size. Its first argument is the weights, by their names."""
-    module = build_model(model, "cpu")
+    module = model.build(Compute())
     (batch,) = export.symbolic_shape("batch")
 
     def spec(dtype: type, *shape: int) -> jax.ShapeDtypeStruct:
@@ -34,7 +34,7 @@ def serialise(model: ConfigDict, tensors: Mapping[str, np.ndarray]) -> bytes:
     edges = EDGES_PER_POINT * POINTS
     function: Callable[..., tuple[Array, ...]]
     function, inputs = transfer, [spec(jnp.float32, POINTS, 2), spec(bool, POINTS)]
-    if model.name == "matcher":
+    if model.PROBLEM == "matching":
         function, inputs = match, [spec(jnp.float32, 2, POINTS, 2), spec(bool, 2, POINTS)]
         inputs += [spec(jnp.int32, 2, edges, 2), spec(bool, 2, edges), spec(jnp.float32, 2)]
     weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in tensors.items()}

@@ -75,7 +75,7 @@ def delaunay_edges(points: Float[np.ndarray, "n 2"]) -> Int[np.ndarray, "edges 2
         if len(triangulation.coplanar):  # the points that Qhull left out, each with its nearest vertex
             left_out, _, nearest = places.take(triangulation.coplanar, mode="clip").T
             linked[left_out, nearest] = linked[nearest, left_out] = True
-    linked.flat[:: n + 2] = False
+    np.fill_diagonal(linked, False)
     linked = linked[:n, :n]
     if not linked.any(0).all():
         along = order[np.argsort(centred[:, np.ptp(centred, axis=0).argmax()], kind="stable")]

@@ -13,6 +13,6 @@ def symmetric_uniform(fan_in: int) -> nn.initializers.Initializer:
 
 
 def dense(name: str, width: int, x: Array, *, bias: bool = True) -> Array:
-    """Applies a new dense layer in true float32: Sinkhorn multiplies any rounding error by 20."""
+    """Applies a new dense layer in true float32: Sinkhorn's temperature magnifies any rounding error."""
     init = symmetric_uniform(x.shape[-1])
     return nn.Dense(width, bias, kernel_init=init, bias_init=init, precision="highest", name=name)(x)

@@ -15,9 +15,11 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint.checkpoint_managers import BestN, LatestN
 
 from gmtr_jax.errors import InputError
-from gmtr_jax.models import Variables
+from gmtr_jax.io.migration import give_best_its_metrics
+from gmtr_jax.models.family import Variables
 from gmtr_jax.training.hosts import all_agree, is_chief, say
 from gmtr_jax.training.step import State
 
@@ -29,10 +31,9 @@ def _checksum(tree: Any) -> Any:
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    """Newest first. Orbax names a folder by its bare step only once it is whole."""
-    paths = [path for path in folder.iterdir() if path.name.isdigit()] if folder.exists() else []
-    whole = [path for path in paths if "://" not in str(path) or (path / "commit_success.txt").exists()]
-    return sorted((int(path.name) for path in whole), reverse=True)
+    """Those of the finished checkpoints, newest first."""
+    steps = ocp.step.standard_name_format().find_all(folder) if folder.exists() else ()
+    return sorted((metadata.step for metadata in steps), reverse=True)
 
 
 def read(folder: epath.Path) -> dict[str, Any]:
@@ -95,19 +96,27 @@ def _set_aside(damaged: list[epath.Path]) -> None:
     all_agree("moved")
 
 
+def _score(metrics: Any) -> float:
+    return metrics["score"]
+
+
 class Checkpoints:
     """Saves in the background, atomically. Leaving the `with` block waits for that."""
 
     def __init__(self, workdir: epath.Path, keep: int) -> None:
-        def manager(name: str, keep: int) -> ocp.CheckpointManager:
-            options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-            return ocp.CheckpointManager(workdir / name, options=options)
+        def manager(name: str, **options: Any) -> ocp.CheckpointManager:
+            return ocp.CheckpointManager(
+                workdir / name, options=ocp.CheckpointManagerOptions(cleanup_tmp_directories=True, **options)
+            )
 
         self._workdir, self._checksum = workdir, jax.jit(_checksum)
-        best, damaged = _newest(workdir / "best")
+        _, damaged = _newest(workdir / "best")
         _set_aside(damaged)
-        self._record = (0, -np.inf) if best is None else (int(best["step"]), float(best["score"]))
-        self._recent, self._best = manager("checkpoints", keep), manager("best", 1)
+        for step in saved_steps(workdir / "best") if is_chief() else ():
+            give_best_its_metrics(workdir / "best" / str(step), read)
+        all_agree("ranked")
+        self._recent = manager("checkpoints", preservation_policy=LatestN(keep))
+        self._best = manager("best", best_fn=_score, preservation_policy=BestN(get_metric_fn=_score, n=1))
 
     def __enter__(self) -> Self:
         return self
@@ -122,18 +131,17 @@ class Checkpoints:
         self._save(self._recent, step, {"step": state.step, "variables": state.variables, "adam": state.adam._asdict()})
 
     def offer_best(self, step: int, state: State, score: float) -> None:
-        """Keeps the state's variables if they beat the best so far."""
-        rounded = state.step * 0 + np.float32(score)  # on the devices, as the step is
-        if step > self._record[0] and float(rounded) > self._record[1]:
-            self._save(self._best, step, {"step": state.step, "variables": state.variables, "score": rounded})
+        """Keeps the state's variables if they beat the best so far. Orbax would first write them, then compare."""
+        record = self._best.best_step()
+        if record is None or (step > record and score > _score(self._best.metrics(record))):
+            self._save(self._best, step, {"step": state.step, "variables": state.variables}, {"score": score})
             with self._writing():
                 self._best.wait_until_finished()  # before a later checkpoint can put this step in the past
-            self._record = step, float(rounded)
 
-    def _save(self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any]) -> None:
+    def _save(self, manager: ocp.CheckpointManager, step: int, tree: dict[str, Any], metrics: Any = None) -> None:
         content = ocp.args.StandardSave({**tree, "checksum": self._checksum(tree)})
         with self._writing():
-            manager.save(step, args=content, force=True)
+            manager.save(step, args=content, metrics=metrics, force=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,198 +1,244 @@
 """Runs what a config describes: train, evaluate, write the results and export the model."""
 
 import contextlib
-import copy
+import dataclasses
 import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
-from ml_collections import ConfigDict
+from flax.traverse_util import flatten_dict
 
-from gmtr_jax.compilation import keep_compiled_programs
+from gmtr_jax.compilation import keep_compiled_programs, require_devices
+from gmtr_jax.config.experiment import Experiment
+from gmtr_jax.config.loading import Flags
 from gmtr_jax.errors import InputError, choose
-from gmtr_jax.io.export import model_section, read_export, write_export
-from gmtr_jax.io.plots import save_figure
-from gmtr_jax.models import RUNTIME_SETTINGS, Variables, load_backbone
+from gmtr_jax.io.export import Export, check_variables, holds_same_weights, read_description, read_export, write_export
+from gmtr_jax.models.family import Variables
 from gmtr_jax.training import checkpoints
-from gmtr_jax.training.adapter_task import AdapterTask
+from gmtr_jax.training.datasets import Datasets
 from gmtr_jax.training.hosts import all_agree, is_chief, say
-from gmtr_jax.training.logs import report, results
+from gmtr_jax.training.locks import exclusive
 from gmtr_jax.training.loop import train
 from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.qap_task import QAPTask
+from gmtr_jax.training.report import announce, results, write_report
+from gmtr_jax.training.resolve import ConfigLike, Resolved, read_request, resolve, with_weights
 from gmtr_jax.training.sharding import Devices
-from gmtr_jax.training.step import State, initial_state
+from gmtr_jax.training.step import State, placed_initial_state
 from gmtr_jax.training.task import Task
 from gmtr_jax.training.transfer_task import TransferTask
-from gmtr_jax.training.workdir import check_config, exclusive, save_config, saved_config
+from gmtr_jax.training.workdir import Workdir
 
-TASKS: dict[str, Callable[[ConfigDict, Devices], Any]] = {
-    "matcher": MatchingTask,
-    "chm": TransferTask,
-    "fixed_hough": TransferTask,
-    "qap": QAPTask,
-}
+TASKS: dict[str, type[Task]] = {"matching": MatchingTask, "transfer": TransferTask, "qap": QAPTask}
+
+
+class Outcome(NamedTuple):
+    workdir: epath.Path
+    results: dict[str, Any] | None  # the content of `results.json`, if anything was evaluated
+    export: Export | None  # the model that was evaluated or exported; None if a signal stopped the training
+
+
+class Chosen(NamedTuple):
+    """The weights to evaluate or export."""
+
+    step: int | None
+    variables: Variables
+    how: str
 
 
 def run(
-    config: ConfigDict, workdir: str | os.PathLike[str], mode: str = "train", step: int | None = None
-) -> dict[str, Any] | None:
-    """Trains from the newest checkpoint on, or evaluates or exports the reported one or that of `step`.
-
-    Returns the content of `results.json`; or None after an export, or when a signal stopped the training.
-    """
-    training = choose("mode", mode, {"train": True, "eval": False, "export": False})
-    if training and step is not None:
+    config: ConfigLike,
+    workdir: str | os.PathLike[str] | None = None,
+    mode: str = "train",
+    step: int | None = None,
+    flags: Flags | None = None,
+) -> Outcome:
+    """Trains from the newest checkpoint on, or evaluates or exports the reported one or that of `step`."""
+    choose("mode", mode, dict.fromkeys(["train", "eval", "export"]))
+    if mode == "train" and step is not None:
         raise InputError("--step chooses a checkpoint to evaluate or export; training resumes from the newest.")
-    if "://" in config.data.cache:
-        raise InputError("data.cache must be a local folder. For prepared data in a bucket, set data.shared.")
+    require_devices()
+    request = read_request(config, workdir, flags or {})
+    folder, resolved = request.workdir, resolve(request, mode)
+    _refuse_early(folder, resolved.experiment, mode, step)
     # Only the first host fills the cache, and GPU hosts that compile wait for those that do not.
     if jax.process_count() == 1 or jax.default_backend() != "gpu":
-        keep_compiled_programs(config.data.cache)
-    folder = epath.Path(workdir if "://" in str(workdir) else Path(workdir).expanduser().absolute())
-    config, devices = copy.deepcopy(config), Devices()
-    resuming = bool(checkpoints.saved_steps(folder / "checkpoints"))
-    if not (resuming or training or config.train.steps == 0):
-        raise InputError(f"{folder} holds no checkpoint. Train first, or set --workdir.")
-    if mode == "export" and resuming:  # the workdir knows its model, and no data is needed
-        model = model_section(saved_config(folder)["model"])
-        write_export(folder / "export", model, _reported(folder, step)[1])
-        say(f"Exported to {folder / 'export'}")
-        return None
+        keep_compiled_programs(resolved.experiment.data.cache)
 
-    start = _adopt_export(config, folder if resuming else None, training and config.train.steps > 0)
-    task = choose("model.name", config.model.name, TASKS)(config, devices)
-    task = AdapterTask(task) if config.model.get("adapter") else task
-    if mode != "export":
-        task.require(config.eval.split, held_out=True)
-    training = training and (config.train.steps > 0 or resuming)
-    with exclusive(folder) if is_chief() else contextlib.nullcontext():
+    task, start = _make_task(folder, resolved, mode)
+    experiment, model = task.experiment, task.experiment.model
+    setup = announce(model, task.compute)
+    evaluating = mode != "export" and _can_evaluate(task, mode)
+    all_agree("read")  # every host has seen the workdir as it was
+    with exclusive(folder.path) if is_chief() else contextlib.nullcontext():
         all_agree("locked")
-        if resuming or checkpoints.saved_steps(folder / "best"):
-            check_config(folder, config, task.identity() if training else None)
-        if training:
-            state = _train(task, config, folder, devices, start)
-            if int(state.step) < config.train.steps:
-                say(f"Stopped and saved at step {int(state.step)}. The same command goes on from there.")
-                return None
-            last = int(state.step), jax.device_get(devices.gather(state.variables)), "last"
-            del state
-            step, variables, selected = _best(folder) or last
-        elif resuming:
-            step, variables, selected = _reported(folder, step)
+        if experiment.train.steps == 0:
+            chosen = _untrained(task, folder, start, exporting=mode != "eval")
+        elif mode != "train":
+            folder.refuse_other(experiment, None)
+            chosen = _reported(folder, experiment, step)
+        elif (trained := _train(task, folder, start)) is None:
+            return Outcome(folder.path, None, None)
         else:
-            step, variables, selected = (
-                0,
-                jax.device_get(_fresh_state(config, devices, start, False).variables),
-                "none",
-            )
+            chosen = trained
+        export = Export(model, _checked(chosen.variables, experiment, folder), chosen.step)
 
         content = None
-        if mode != "export":
-            placed = devices.place(variables)
-            result = task.evaluate(placed, config.eval.split, held_out=True)
-            content = results(result, step=step, checkpoint=selected, split=config.eval.split)
-            figures = task.plots(placed, config.eval.split)
+        if evaluating:
+            result = task.evaluate(task.devices.place(chosen.variables), experiment.eval.split)
+            facts = {"step": chosen.step or 0, "checkpoint": chosen.how, "split": experiment.eval.split}
+            content = results(result, **facts, start_from=experiment.start_from or None, setup=setup)
             if is_chief():
-                report(folder, content)
-                for name, figure in figures.items():
-                    save_figure(figure, folder / name)
+                write_report(folder.path, result, content)
         if mode != "eval" and is_chief():
-            write_export(folder / "export", config.model, variables)
-    return content
+            write_export(folder.export, export)
+            say(f"Exported to {folder.export}")
+    return Outcome(folder.path, content, export)
 
 
-def _adopt_export(config: ConfigDict, resumed: epath.Path | None, training: bool) -> Variables | None:
-    """Takes the model settings from `model.start_from`, and returns its variables if they are needed."""
-    model, variables = config.model, None
-    if not model.start_from:
-        return None
-    if resumed:  # the export may have moved or changed since
-        source = model_section(saved_config(resumed)["model"])
-    else:
-        source, variables = read_export(model.start_from)
-    if TASKS[source.name] is not TASKS[model.name]:
-        raise InputError(f"{model.start_from} holds a '{source.name}' model, but this config is for '{model.name}'.")
-    if training and not resumed and _recipe(source) != _recipe(model):
-        raise InputError(
-            f"{model.start_from} holds {_recipe(source)}, but this config's rates and data are for {_recipe(model)}. "
-            "Use a config of the kind that trained the export."
+def _refuse_early(folder: Workdir, experiment: Experiment, mode: str, step: int | None) -> None:
+    """What the workdir's files alone rule out, before any download or other work."""
+    path, steps = folder.path, experiment.train.steps
+    if steps == 0:
+        if step:
+            raise InputError(f"--step={step} asks for a checkpoint, and train.steps=0 for the untrained model.")
+        if mode != "eval" and folder.has_checkpoint:
+            raise InputError(f"{path} holds a trained model, which train.steps=0 would replace. Use another --workdir.")
+    elif mode == "train":
+        if not folder.steps and folder.holds_trained_export():
+            raise InputError(
+                f"{path} has a trained export but no checkpoint to resume, so training would replace that model. To go "
+                f"on from it, use another --workdir and --config.model.start_from={folder.export}."
+            )
+    elif not folder.has_checkpoint and not (mode == "eval" and folder.record and folder.holds_trained_export()):
+        raise InputError(f"{path} holds no checkpoint. Train first, or set --workdir.")
+
+
+def _make_task(folder: Workdir, resolved: Resolved, mode: str) -> tuple[Task, Variables]:
+    """The task, with every setting final, and the weights that a new run starts from."""
+    experiment = resolved.experiment
+    start: Variables = {}
+    datasets, training = Datasets(experiment.data), mode == "train" and experiment.train.steps > 0
+    if datasets.named and mode != "export":
+        datasets.get(held_out=True)  # missing data is reported before any weights are downloaded
+        if training:
+            model = experiment.model.measured(datasets.get(held_out=False).annotations(experiment.data.train_split))
+            resolved = resolved._replace(experiment=dataclasses.replace(experiment, model=model))
+    experiment = resolved.experiment
+    if experiment.train.steps == 0 or (training and not folder.steps):
+        experiment, start = with_weights(resolved)
+    return TASKS[experiment.model.PROBLEM](experiment, Devices(), datasets), start
+
+
+def _can_evaluate(task: Task, mode: str) -> bool:
+    """A user's own data may all be for training."""
+    data, split = task.experiment.data, task.experiment.eval.split
+    optional = split == "test" and (data.get("test_name") or data.get("name")) == "custom"
+    if optional and split not in task.datasets.get(held_out=True).splits:
+        message = (
+            "The data has no test split. Mark some images as such in a split column, or score the model on its "
+            "training images with --config.eval.split=train."
         )
-    source.update({key: model[key] for key in ("start_from", *RUNTIME_SETTINGS)})
-    with config.unlocked():
-        config.model = source
+        if mode == "eval":
+            raise InputError(message)
+        say(f"Nothing is evaluated. {message}")
+        return False
+    task.require(split, held_out=True)
+    return True
+
+
+def _untrained(task: Task, folder: Workdir, start: Variables, exporting: bool) -> Chosen:
+    """The starting weights. They replace no trained model, and not its settings."""
+    experiment = task.experiment
+    step: int | None = 0
+    if folder.has_checkpoint and not experiment.start_from:
+        folder.refuse_other(experiment, None)
+    state = placed_initial_state(experiment.model, experiment.seed, start, task.devices, split=False)
+    variables, trained = jax.device_get(state.variables), folder.holds_trained_export()
+    if exporting and trained:
+        if not holds_same_weights(folder.export, variables):
+            raise InputError(
+                f"{folder.export} holds a trained model, which train.steps=0 would replace. Use another --workdir."
+            )
+        step = (read_description(folder.export) or {})["step"] or None
+    all_agree("read")
+    if is_chief() and (folder.record is None or not (folder.has_checkpoint or trained)):
+        folder.save_record(experiment, None)
+    return Chosen(step, variables, "none")
+
+
+def _train(task: Task, folder: Workdir, start: Variables) -> Chosen | None:
+    """The checkpoint to report, or None if a signal stopped the training."""
+    experiment, settings, devices = task.experiment, task.experiment.train, task.devices
+    devices.require_even_split(settings.batch_size, settings.microbatches)
+    task.require(experiment.data.train_split, held_out=False)
+    if not all_agree(task.data_digest()):
+        raise InputError("The hosts have different data.")
+    if folder.has_checkpoint:
+        folder.refuse_other(experiment, task.data_digest())
+    validating = settings.validate_every > 0 and _can_validate(task)
+
+    state = _first_state(task, folder, start)
+    if int(state.step) < settings.steps:
+        task.prepare_batches(state.variables)
+    if is_chief():
+        folder.save_record(experiment, task.data_digest())
+    all_agree("recorded")  # before any host makes a folder for checkpoints
+    state = train(task, state, folder.path, validating)
+    if int(state.step) < settings.steps:
+        say(f"Stopped and saved at step {int(state.step)}. The same command goes on from there.")
+        return None
+    return _best(folder) or Chosen(int(state.step), jax.device_get(devices.gather(state.variables)), "last")
+
+
+def _can_validate(task: Task) -> bool:
+    try:
+        task.require("validation", held_out=False)
+    except InputError as error:
+        say(f"{error} The last step will be reported instead of the best.")
+        return False
+    return True
+
+
+def _first_state(task: Task, folder: Workdir, start: Variables) -> State:
+    experiment, split = task.experiment, task.experiment.train.shard_parameters
+    if (saved := checkpoints.newest_state(folder.path, tidy=True)) is None:
+        return placed_initial_state(experiment.model, experiment.seed, start, task.devices, split)
+    if saved.step > experiment.train.steps:
+        raise InputError(
+            f"{folder.path} is at step {saved.step}, beyond train.steps. Use --mode=eval, or another --workdir."
+        )
+    _checked(saved.variables, experiment, folder)
+    say(f"Resuming from step {saved.step} in {folder.path}")
+    return task.devices.place(saved, split)
+
+
+def _checked(variables: Variables, experiment: Experiment, folder: Workdir) -> Variables:
+    """The settings say nothing of a user's own module, which may have changed since."""
+    try:
+        check_variables(experiment.model, flatten_dict(variables, sep="/"))
+    except ValueError as error:
+        raise InputError(f"The checkpoint in {folder.path} is of another model: {error}.") from None
     return variables
 
 
-def _recipe(model: ConfigDict) -> str:
-    solver = f" with the {model.solver} solver" if "solver" in model else ""
-    return f"an adapter{solver}" if model.get("adapter") else "a model without an adapter"
+def _best(folder: Workdir) -> Chosen | None:
+    best = checkpoints.best_variables(folder.path)
+    return None if best is None else Chosen(*best, "best on validation")
 
 
-def _train(task: Task, config: ConfigDict, folder: epath.Path, devices: Devices, start: Variables | None) -> State:
-    settings = config.train
-    if settings.batch_size % (devices.count * settings.microbatches):
-        raise InputError(
-            f"train.batch_size is {settings.batch_size}, which does not divide into {settings.microbatches} "
-            f"microbatches on each of {devices.count} devices."
-        )
-    task.require(config.data.train_split, held_out=False)
-    if not all_agree(task.identity()):
-        raise InputError("The hosts have different data.")
-    validating = settings.validate_every > 0
-    try:
-        if validating:
-            task.require("validation", held_out=False)
-    except InputError as error:
-        validating = False
-        say(f"{error} The last step will be reported instead of the best.")
-
-    if (saved := checkpoints.newest_state(folder, tidy=True)) is None:
-        state = _fresh_state(config, devices, start, settings.shard_parameters)
-    elif saved.step > settings.steps:
-        raise InputError(
-            f"{folder} is at step {saved.step}, beyond train.steps. Use --mode=eval, or another --workdir."
-        )
-    else:
-        say(f"Resuming from step {saved.step} in {folder}")
-        state = devices.place(saved, settings.shard_parameters)
-    del saved
-    if is_chief():
-        save_config(folder, config, task.identity())
-    if isinstance(task, AdapterTask) and state.step < settings.steps:
-        task.cache_maps(state.variables)
-    return train(task, state, settings, devices, folder, validating)
-
-
-def _fresh_state(config: ConfigDict, devices: Devices, start: Variables | None, split: bool) -> State:
-    def initialise(seed: int, pretrained: Variables) -> State:
-        state = initial_state(config.model, seed, pretrained)
-        return jax.lax.with_sharding_constraint(state, devices.spread(state, split))
-
-    return jax.jit(initialise)(config.seed, start or load_backbone(config.model))
-
-
-def _best(folder: epath.Path) -> tuple[int, Variables, str] | None:
-    best = checkpoints.best_variables(folder)
-    return best and (*best, "best on validation")
-
-
-def _reported(folder: epath.Path, step: int | None) -> tuple[int, Variables, str]:
-    """The checkpoint of that step; by default the best on validation, or else the newest."""
+def _reported(folder: Workdir, experiment: Experiment, step: int | None) -> Chosen:
+    """The checkpoint of that step; by default the best on validation, or else the newest, or else the export."""
     if step is not None:
-        found = {
-            n: folder / name / str(n)
-            for name in ("checkpoints", "best")
-            for n in checkpoints.saved_steps(folder / name)
-        }
+        places = (folder.path / name for name in ("checkpoints", "best"))
+        found = {saved: place / str(saved) for place in places for saved in checkpoints.saved_steps(place)}
         if step not in found:
-            raise InputError(f"{folder} has no checkpoint of step {step}, only of {sorted(found)}.")
-        return step, checkpoints.read(found[step])["variables"], "chosen"
+            raise InputError(f"{folder.path} has no checkpoint of step {step}, only of {sorted(found)}.")
+        return Chosen(step, checkpoints.read(found[step])["variables"], "chosen")
     if best := _best(folder):
         return best
-    state = checkpoints.newest_state(folder, tidy=False)
-    assert state is not None
-    return int(state.step), state.variables, "last"
+    if state := checkpoints.newest_state(folder.path, tidy=False):
+        return Chosen(int(state.step), state.variables, "last")
+    export = read_export(folder.export, experiment.settings)
+    return Chosen(export.step, export.variables, "export")

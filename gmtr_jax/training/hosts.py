@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from tqdm import tqdm
 
 from gmtr_jax.errors import InputError
 
@@ -53,9 +54,21 @@ def say(message: str) -> None:
         print(message, file=sys.stderr)
 
 
+def progress_bar(title: str, total: int, unit: str, initial: int = 0, shown: bool = True) -> tqdm:
+    pause = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every redraw
+    return tqdm(
+        desc=title, total=total, unit=unit, initial=initial, mininterval=pause, disable=not (shown and is_chief())
+    )
+
+
 def all_agree(text: str) -> bool:
     """Whether every process passed the same text, of at most 64 bytes. Also a barrier."""
     if jax.process_count() == 1:
         return True
     own = np.frombuffer(text.encode().ljust(64), np.uint8)
     return bool((multihost_utils.process_allgather(own) == own).all())
+
+
+def from_chief(number: int) -> int:
+    """The first process's number, which must be below 2^31."""
+    return number if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(number)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,26 +11,22 @@ import jax
 import numpy as np
 from etils import epath
 from jax import Array
-from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from gmtr_jax.errors import InputError
 from gmtr_jax.training.checkpoints import Checkpoints
-from gmtr_jax.training.hosts import is_chief, say
+from gmtr_jax.training.hosts import progress_bar, say
 from gmtr_jax.training.logs import Log
-from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import State, make_train_step
 from gmtr_jax.training.task import Task
 
 PATIENCE = 10  # this many steps in a row that are not finite end the run
 
 
-def train(
-    task: Task, state: State, settings: ConfigDict, devices: Devices, workdir: epath.Path, validating: bool
-) -> State:
+def train(task: Task, state: State, workdir: epath.Path, validating: bool) -> State:
     """Takes the steps that remain, logging, validating and saving on the way. A signal saves and returns early."""
+    settings, devices = task.experiment.train, task.devices
     start, last = int(state.step), settings.steps
-    train_step = make_train_step(task, settings, devices)
+    train_step = make_train_step(task.experiment, task.module, devices)
 
     def advance(state: State, batch: Any, stop: Array) -> tuple[State, dict[str, Array]]:
         state, metrics = train_step(state, batch)
@@ -40,14 +35,11 @@ def train(
     advance = jax.jit(advance, donate_argnums=0)
     flags = {stop: devices.assemble(np.full(jax.local_device_count(), stop)) for stop in (False, True)}
     steps, rows, window = range(start + 1, last + 1), devices.own_rows(settings.batch_size), _Window(start)
-    pause = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every redraw
     with (
         _stop_signals() as signalled,
         Checkpoints(workdir, settings.keep_checkpoints) as checkpoints,
         Log(workdir, start) as log,
-        tqdm(
-            total=last, initial=start, unit="step", desc="Training", mininterval=pause, disable=not is_chief()
-        ) as progress,
+        progress_bar("Training", last, "step", initial=start) as progress,
     ):
         for step, batch in zip(steps, devices.stream(lambda step: task.batch(step, rows), steps), strict=True):
             state, metrics = advance(state, batch, flags[signalled.is_set()])
@@ -60,9 +52,8 @@ def train(
                 continue
             figures = window.close()
             if validate:
-                result = task.evaluate(devices.gather(state.variables), "validation", held_out=False)
-                figures["validation"] = result.value
-                checkpoints.offer_best(step, state, -result.value if result.lower_is_better else result.value)
+                figures["validation"] = task.validate(devices.gather(state.variables))
+                checkpoints.offer_best(step, state, figures["validation"])
             log.write(step, figures)
             progress.set_postfix(loss=f"{figures.get('loss', np.nan):.3f}", refresh=False)
             if save or window.stop:

@@ -1,37 +1,29 @@
-"""Graph matching as a task: batches of keypoint graphs, the three losses, and accuracy."""
+"""Graph matching as a task: batches of keypoint graphs, and accuracy or F1."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int, UInt8
-from matplotlib.figure import Figure
-from ml_collections import ConfigDict
+from jaxtyping import Float, Int
+from tqdm import tqdm
 
 from gmtr_jax.backbones.base import PointFeatures
+from gmtr_jax.data.pairs import Pairs
 from gmtr_jax.data.split import Split
-from gmtr_jax.errors import InputError, choose
-from gmtr_jax.io.plots import PICTURE_SIZE, Panel, draw_matches
-from gmtr_jax.matching.discrete import black_box_loss
-from gmtr_jax.matching.graph import Graph, build_graph, sides
-from gmtr_jax.matching.losses import entropy_schedule, permutation_loss
+from gmtr_jax.hardware import matchings_at_once
+from gmtr_jax.matching.graph import Graph, build_graph
 from gmtr_jax.matching.model import decide
 from gmtr_jax.matching.solver import Solution
-from gmtr_jax.models import Variables
-from gmtr_jax.training.metrics import auroc
-from gmtr_jax.training.pair_task import PairTask, class_means
-from gmtr_jax.training.sharding import Devices
-from gmtr_jax.training.task import Loss, Result
+from gmtr_jax.models.family import Variables
+from gmtr_jax.models.problems import MatchingBatch
+from gmtr_jax.training.answers import Placed
+from gmtr_jax.training.metrics import auroc, class_means, mean_over_classes
+from gmtr_jax.training.pair_task import PairTask, Score
 
 _SCORES_AT_ONCE = 2**22  # bounds the memory of those that wait on the host for rounding
-
-
-class MatchingBatch(NamedTuple):
-    images: UInt8[np.ndarray, "batch 2 h w 3"]
-    graphs: Graph
-    partners: Int[np.ndarray, "batch n"]
+_LENGTH_STEP = 8  # pairs are padded to a multiple of this
 
 
 class Answers(NamedTuple):
@@ -39,126 +31,110 @@ class Answers(NamedTuple):
 
     found: Int[np.ndarray, "pairs n"]
     truth: Int[np.ndarray, "pairs n"]
-    confidence: np.ndarray
-
-
-def _mean(per_class: dict[str, float]) -> float:
-    return float(np.mean([*per_class.values()]))
+    confidence: Float[np.ndarray, "pairs n"]
 
 
 class MatchingTask(PairTask):
-    def __init__(self, config: ConfigDict, devices: Devices) -> None:
-        super().__init__(config, devices)
-        entropies = {"permutation": False, "entropy_permutation": True, "hamming": False}
-        self._entropy = choose("train.loss", config.train.loss, entropies)
-        if config.train.steps and (config.train.loss == "hamming") != (config.model.solver == "discrete"):
-            raise InputError("train.loss=hamming and model.solver=discrete go together, and with nothing else.")
-        self._unfiltered = config.data.unfiltered
-        if config.data.outliers and not self._unfiltered:
-            raise InputError("data.outliers needs data.unfiltered, or the filter would remove them.")
-        self._encode, self._match = (
-            devices.jit(self.encode, static_argnums=0),
-            devices.jit(self.match, static_argnums=0),
-        )
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._unfiltered = self.experiment.data.unfiltered
+        self._encode = self.devices.jit(self.encode, static_argnums=0)
+        self._match = self.devices.jit(self.match, static_argnums=0)
 
-    def batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
+    def pair_batch(self, step: int, rows: np.ndarray) -> MatchingBatch:
         (pairs, length), drawn = self.training, self.draw(step, rows)
         shared = pairs.split.shared_points(drawn, length, self._unfiltered)
         graphs = build_graph(shared.points, shared.mask, pairs.split.aspects[drawn])
         return MatchingBatch(pairs.split.images(drawn), graphs, shared.partners)
 
-    def loss(self, variables: Variables, batch: MatchingBatch, step: Array) -> Loss:
-        (solution, affinities), updated = self.model.apply(variables, *batch[:2], True, mutable="batch_stats")
-        rows, cols = sides(batch.graphs.mask)
-        target = batch.partners[..., None] == jnp.arange(cols.shape[-1])
-        metrics = {"accuracy": 100 * (solution.log_probs.argmax(-1) == batch.partners).mean(where=batch.partners >= 0)}
-        if self.config.train.loss == "hamming":
-            return Loss(black_box_loss(affinities, *sides(batch.graphs), target), len(target), metrics, updated)
-        value = permutation_loss(solution.log_probs, target, rows, cols, self._entropy * entropy_schedule(step))
-        return Loss(value, rows.sum(), metrics, updated)
+    def score(self, candidates: Pairs, pairs: np.ndarray, answers: Answers, held_out: bool) -> Score:
+        answered, partnered = answers.found >= 0, answers.truth >= 0
+        right = partnered & (answers.found == answers.truth)
+        details = {"confidence_auroc": auroc(answers.confidence[answered], right[answered])}
 
-    def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result:
-        candidates = self.pairs(split, held_out)
-        (pairs, left_out), protocol = self.select(candidates)
-        found, truth, confidence = self.predict(variables, candidates.split, pairs)
-        right, answered, partnered = (found == truth) & (truth >= 0), found >= 0, truth >= 0
-        details = {
-            "data": self.data(held_out).name,
-            "pairs_left_out": left_out,
-            "confidence_auroc": auroc(confidence[answered], right[answered]),
-        }
-
-        def by_class(counts: np.ndarray) -> dict[str, float]:
+        def right_out_of(counts: np.ndarray) -> dict[str, float]:
             return class_means(candidates.split, pairs, right.sum(1) / np.maximum(counts, 1))
 
-        metric, per_class, points = "accuracy", by_class(partnered.sum(1)), "shared points only"
-        if self._unfiltered:
-            details |= {"precision": _mean(by_class(answered.sum(1))), "recall": _mean(per_class)}
-            metric, per_class = "F1", by_class((answered.sum(1) + partnered.sum(1)) / 2)
-            points = f"all points, and {self.config.data.outliers} random outliers in each image"
-        return Result(
-            metric, _mean(per_class), per_class, len(pairs), f"{protocol}; {points}; mean over classes", details
+        recall = right_out_of(partnered.sum(1))
+        if not self._unfiltered:
+            return Score(
+                "accuracy", mean_over_classes(recall), recall, "shared points only; mean over classes", details
+            )
+        precision, f1 = right_out_of(answered.sum(1)), right_out_of((answered.sum(1) + partnered.sum(1)) / 2)
+        details |= {"precision": mean_over_classes(precision), "recall": mean_over_classes(recall)}
+        method = f"all points, and {self.experiment.data.outliers} random outliers in each image; mean over classes"
+        return Score("F1", mean_over_classes(f1), f1, method, details)
+
+    def place(self, split: Split, pairs: np.ndarray, answers: Answers) -> Placed:
+        shared = split.shared_points(pairs, split.max_points, self._unfiltered)
+        labels = np.where(shared.mask[:, 0], split.labels[pairs[:, :1], shared.slots[:, 0]], -1)
+
+        def places(partners: np.ndarray) -> np.ndarray:
+            chosen = np.take_along_axis(shared.points[:, 1], partners[..., None], 1)
+            return np.where(partners[..., None] >= 0, chosen, np.nan)
+
+        right = answers.found == answers.truth  # so is leaving a point alone that has no partner
+        return Placed(
+            labels, shared.points[:, 0], places(answers.found), places(answers.truth), answers.confidence, right
         )
 
-    def plots(self, variables: Variables, split: str) -> dict[str, Figure]:
-        candidates = self.pairs(split, held_out=True)
-        images, pairs = candidates.split, self.examples(candidates, 6)
-        points = (
-            images.shared_points(pairs, images.max_points, self._unfiltered).points
-            * PICTURE_SIZE
-            / images.preprocessing.size
-        )
-        panels = []
-        for pair, (a, b), found, truth, _ in zip(pairs, points, *self.predict(variables, images, pairs), strict=True):
-            right, drawn = found == truth, found >= 0
-            title = f"{images.categories[images.category[pair[0]]]}: {right[drawn].sum()} of {(truth >= 0).sum()} right"
-            first, second = (images.picture(index, PICTURE_SIZE) for index in pair)
-            panels.append(Panel(first, second, a[drawn], b[found[drawn]], title, right[drawn]))
-        return {"matches.png": draw_matches(panels)}
-
-    def predict(self, variables: Variables, split: Split, pairs: np.ndarray) -> Answers:
+    def predict(self, variables: Variables, split: Split, pairs: np.ndarray, progress: tqdm | None = None) -> Answers:
         shape = len(pairs), split.max_points
         answers = Answers(np.full(shape, -1, np.int16), np.full(shape, -1, np.int16), np.zeros(shape, np.float32))
-        # Where no pair drops a point, an image has one graph, and the costly spline layers too run once for it.
         real = split.labels >= 0
         counts = real.sum(1)[pairs]
         kept = counts if self._unfiltered else split.shared_counts(pairs)[:, None]
-        whole = bool((kept == counts).all())
+        # Where no pair drops a point, an image has one graph, and the costly spline layers too run once for it.
+        refine_once = bool((kept == counts).all())
 
-        def inputs(indices: np.ndarray) -> tuple[np.ndarray, Graph]:
-            return split.images(indices), build_graph(split.points[indices], real[indices])
+        def image_batch(images: np.ndarray) -> tuple[np.ndarray, Graph]:
+            return split.images(images), build_graph(split.points[images], real[images])
 
-        for group, rows, table in self.encoded(functools.partial(self._encode, whole, variables), inputs, split, pairs):
-            # The solver's work grows with the square of the padding, so pairs are batched by size.
-            lengths = np.minimum(-(-kept[group].max(1) // 8) * 8, split.max_points)
-            for length in np.unique(lengths).tolist():
-
-                def make_batch(items: np.ndarray, length: int = length) -> tuple[np.ndarray, np.ndarray, Graph]:
-                    shared = split.shared_points(items[:, 0], length, self._unfiltered)
-                    return (
-                        items[:, 1],
-                        shared.slots,
-                        build_graph(shared.points, shared.mask, split.aspects[items[:, 0]]),
-                    )
-
-                size = int(np.clip((2**11 if self.on_cpu else 2**16) // length**2, 1, 128))
-                (alike,) = np.nonzero(lengths == length)
-                for part in np.array_split(alike, -(-len(alike) * length**2 // _SCORES_AT_ONCE)):
-                    chosen, match = group[part], functools.partial(self._match, whole, variables, table)
-                    solution = self.devices.map(match, make_batch, np.stack([pairs[chosen], rows[part]], 1), size)
-                    shared = split.shared_points(pairs[chosen], length, self._unfiltered)
-                    answers.found[chosen, :length], answers.confidence[chosen, :length] = decide(solution, shared.mask)
-                    answers.truth[chosen, :length] = shared.partners
+        encode = functools.partial(self._encode, refine_once, variables)
+        for group, table_rows, table in self.encoded(encode, image_batch, split, pairs):
+            match = functools.partial(self._match, refine_once, variables, table)
+            for part, length in _by_length(kept[group].max(1), split.max_points):
+                numbers = group[part]
+                found, truth, confidence = self._answer(
+                    match, split, pairs[numbers], table_rows[part], length, progress
+                )
+                answers.found[numbers, :length] = found
+                answers.truth[numbers, :length] = truth
+                answers.confidence[numbers, :length] = confidence
         return answers
+
+    def _answer(
+        self, match: Any, split: Split, pairs: np.ndarray, table_rows: np.ndarray, length: int, progress: tqdm | None
+    ) -> Answers:
+        """For pairs that are all padded to one length."""
+        shared = split.shared_points(pairs, length, self._unfiltered)
+
+        def pair_batch(own: np.ndarray) -> tuple[np.ndarray, np.ndarray, Graph]:
+            graphs = build_graph(shared.points[own], shared.mask[own], split.aspects[pairs[own]])
+            return table_rows[own], shared.slots[own], graphs
+
+        solution = self.devices.map(match, pair_batch, np.arange(len(pairs)), matchings_at_once(length), progress)
+        found, confidence = decide(solution, shared.mask)
+        return Answers(found, shared.partners, confidence)
 
     def encode(self, refine: bool, variables: Variables, batch: tuple[Array, Graph]) -> PointFeatures:
         images, graphs = batch
-        features = self.model.apply(variables, images, graphs.points, method="encode")
-        return self.model.apply(variables, features, graphs, method="refine") if refine else features
+        module = self.module.bind(variables)
+        features = module.encode(images, graphs.points)
+        return module.refine(features, graphs) if refine else features
 
     def match(
         self, refined: bool, variables: Variables, table: PointFeatures, batch: tuple[Array, Array, Graph]
     ) -> Solution:
         rows, slots, graphs = batch
         features = PointFeatures(table.local[rows[..., None], slots], table.summary[rows])
-        return self.model.apply(variables, features, graphs, refined, method="match").solution
+        return self.module.bind(variables).match(features, graphs, refined).solution
+
+
+def _by_length(counts: np.ndarray, longest: int) -> Iterator[tuple[np.ndarray, int]]:
+    """The numbers of pairs that pad to the same length, and that length. A solver's work grows with its square."""
+    lengths = np.minimum(np.ceil(counts / _LENGTH_STEP).astype(int) * _LENGTH_STEP, longest)
+    for length in np.unique(lengths).tolist():
+        alike, most = np.flatnonzero(lengths == length), max(1, _SCORES_AT_ONCE // length**2)
+        for start in range(0, len(alike), most):
+            yield alike[start : start + most], length

@@ -1,6 +1,8 @@
-"""How well confidence tells right answers from wrong ones."""
+"""Means over classes, and how well confidence tells right answers from wrong ones."""
 
 import numpy as np
+
+from gmtr_jax.data.split import Split
 
 
 def auroc(confidence: np.ndarray, right: np.ndarray) -> float | None:
@@ -10,3 +12,13 @@ def auroc(confidence: np.ndarray, right: np.ndarray) -> float | None:
     wrong = np.sort(confidence[~right])
     below = sum(np.searchsorted(wrong, confidence[right], side).mean() for side in ("left", "right")) / 2
     return float(below / len(wrong))
+
+
+def class_means(split: Split, pairs: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+    """The mean of the pairs' scores in each class that has any, in percent."""
+    category = split.category[pairs[:, 0]]
+    return {split.categories[c]: 100 * float(scores[category == c].mean()) for c in np.unique(category)}
+
+
+def mean_over_classes(per_class: dict[str, float]) -> float:
+    return float(np.mean([*per_class.values()]))

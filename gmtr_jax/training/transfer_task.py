@@ -1,78 +1,66 @@
-"""Keypoint transfer as a task: the squared distance as the loss, and PCK."""
+"""Keypoint transfer as a task: batches of aligned points, and PCK."""
 
 import functools
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Bool, Float
 from matplotlib.figure import Figure
-from ml_collections import ConfigDict
+from tqdm import tqdm
 
-from gmtr_jax.arrays import AnyArray
+from gmtr_jax.data.pairs import Pairs
 from gmtr_jax.data.record import DIFFICULTIES
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import InputError, choose
-from gmtr_jax.hough.flow import Transfer, transfer_loss
-from gmtr_jax.hough.kernels import expand_kernel, kernel_classes
+from gmtr_jax.hardware import transfers_at_once
+from gmtr_jax.hough.flow import Transfer
 from gmtr_jax.hough.pck import THRESHOLDS, correct, reference_lengths
-from gmtr_jax.io.plots import PICTURE_SIZE, Panel, draw_flows, draw_kernels, draw_matches
-from gmtr_jax.models import Variables
-from gmtr_jax.training.metrics import auroc
-from gmtr_jax.training.pair_task import PairTask, class_means
-from gmtr_jax.training.sharding import Devices
-from gmtr_jax.training.task import Loss, Result
+from gmtr_jax.io.plots import PICTURE_SIZE, draw_flows, draw_kernels, draw_matches
+from gmtr_jax.models.family import Variables
+from gmtr_jax.models.problems import TransferBatch
+from gmtr_jax.training.answers import Placed, panels
+from gmtr_jax.training.metrics import auroc, class_means, mean_over_classes
+from gmtr_jax.training.pair_task import PairTask, Score
 
 ALPHAS = (0.05, 0.1, 0.15)
+_FLOW_SIDE = 32  # of the grid of points that shows the dense flow
 
 
-class Points(NamedTuple):
-    sources: Float[AnyArray, "batch n 2"]
-    targets: Float[AnyArray, "batch n 2"]
-    mask: Bool[AnyArray, "batch n"]
+class Aligned(NamedTuple):
+    """The points that each pair shares, with partners in the same row."""
+
+    sources: Float[np.ndarray, "pairs n 2"]
+    targets: Float[np.ndarray, "pairs n 2"]
+    mask: Bool[np.ndarray, "pairs n"]
 
 
-class TransferBatch(NamedTuple):
-    images: UInt8[np.ndarray, "batch 2 h w 3"]
-    points: Points
-
-
-def aligned_points(split: Split, pairs: np.ndarray, length: int) -> Points:
+def aligned_points(split: Split, pairs: np.ndarray, length: int) -> Aligned:
     shared = split.shared_points(pairs, length)
     targets = np.take_along_axis(shared.points[:, 1], shared.partners[..., None], 1)
-    return Points(shared.points[:, 0], targets, shared.mask[:, 0])
+    return Aligned(shared.points[:, 0], targets, shared.mask[:, 0])
 
 
 class TransferTask(PairTask):
-    def __init__(self, config: ConfigDict, devices: Devices) -> None:
-        super().__init__(config, devices)
-        self._encode, self._transfer = devices.jit(self.encode), devices.jit(self.transfer)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._encode, self._transfer = self.devices.jit(self.encode), self.devices.jit(self.transfer)
 
     def require(self, split: str, held_out: bool) -> None:
-        threshold = self._threshold(held_out)
-        if np.isnan(self.pairs(split, held_out).split.box_sides).any() and threshold == "box":
+        super().require(split, held_out)
+        if self._threshold(held_out) == "box" and np.isnan(self.pairs(split, held_out).split.box_sides).any():
             raise InputError(f"eval.threshold is 'box', but not every image of the {split} split has one.")
 
-    def batch(self, step: int, rows: np.ndarray) -> TransferBatch:
+    def pair_batch(self, step: int, rows: np.ndarray) -> TransferBatch:
         pairs, length = self.training
         drawn = self.draw(step, rows, either_way=pairs.split.listed_partners is None)
-        return TransferBatch(pairs.split.images(drawn), aligned_points(pairs.split, drawn, length))
+        return TransferBatch(pairs.split.images(drawn), *aligned_points(pairs.split, drawn, length))
 
-    def loss(self, variables: Variables, batch: TransferBatch, step: Array) -> Loss:
-        (sources, targets, mask), half = batch.points, self.config.model.image_size / 2
-        found, updated = self.model.apply(variables, batch.images, sources, mask, True, mutable="batch_stats")
-        near = jnp.square(found.points - targets).sum(-1) <= (0.2 * half) ** 2
-        value = transfer_loss(found.points / half, targets / half, mask)
-        return Loss(value, len(mask), {"pck_by_image": 100 * near.mean(where=mask)}, updated)
-
-    def evaluate(self, variables: Variables, split: str, held_out: bool) -> Result:
-        candidates, alpha, threshold = (self.pairs(split, held_out), self.config.eval.alpha, self._threshold(held_out))
-        (pairs, left_out), protocol = self.select(candidates)
-        images = candidates.split
-        points = aligned_points(images, pairs, images.max_points)
-        found = self.predict(variables, images, pairs, points.sources, points.mask)
-        errors, lengths = self._errors(images, pairs, points, found)
+    def score(self, candidates: Pairs, pairs: np.ndarray, answers: Transfer, held_out: bool) -> Score:
+        split, alpha, threshold = candidates.split, self.experiment.eval.alpha, self._threshold(held_out)
+        points = aligned_points(split, pairs, split.max_points)
+        errors, lengths = _errors(split, pairs, points, answers)
 
         def pck(name: str, alpha: float) -> dict[str, float]:
             right = correct(errors, points.mask, lengths[name], alpha)
@@ -80,15 +68,13 @@ class TransferTask(PairTask):
             return {
                 "per_pair": 100 * float(by_pair.mean()),
                 "per_point": 100 * float(right.mean(where=points.mask)),
-                "per_class": float(np.mean([*class_means(images, pairs, by_pair).values()])),
+                "per_class": mean_over_classes(class_means(split, pairs, by_pair)),
             }
 
         right = correct(errors, points.mask, lengths[threshold], alpha)
         by_pair = right.mean(1, where=points.mask)
         details: dict[str, Any] = {
-            "data": self.data(held_out).name,
-            "pairs_left_out": left_out,
-            "confidence_auroc": auroc(found.confidence[points.mask], right[points.mask]),
+            "confidence_auroc": auroc(answers.confidence[points.mask], right[points.mask]),
             "pck": {name: {str(a): pck(name, a) for a in sorted({*ALPHAS, alpha})} for name in lengths},
         }
         if (difficulty := candidates.difficulty(pairs)) is not None:
@@ -96,74 +82,81 @@ class TransferTask(PairTask):
                 name: {str(level): 100 * float(by_pair[levels == level].mean()) for level in np.unique(levels)}
                 for name, levels in zip(DIFFICULTIES, difficulty.T, strict=True)
             }
-        protocol += f"; threshold by {threshold} in the {images.preprocessing.size}-pixel frame; mean over pairs"
+        method = f"threshold by {threshold} in the {split.preprocessing.size}-pixel frame; mean over pairs"
         if threshold == "extent":
-            protocol += f" (by the CHMNet authors' inflated extent: {pck('authors_extent', alpha)['per_pair']:.2f})"
-        per_class = class_means(images, pairs, by_pair)
-        return Result(f"PCK@{alpha}", 100 * float(by_pair.mean()), per_class, len(pairs), protocol, details)
+            method += f" (by the CHMNet authors' inflated extent: {pck('authors_extent', alpha)['per_pair']:.2f})"
+        return Score(f"PCK@{alpha}", 100 * float(by_pair.mean()), class_means(split, pairs, by_pair), method, details)
 
-    def plots(self, variables: Variables, split: str) -> dict[str, Figure]:
-        candidates, model = self.pairs(split, held_out=True), self.config.model
-        images, pairs = candidates.split, self.examples(candidates, 6)
-        points, zoom = aligned_points(images, pairs, images.max_points), PICTURE_SIZE / model.image_size
-        found = self.predict(variables, images, pairs, points.sources, points.mask)
-        errors, lengths = self._errors(images, pairs, points, found)
-        right = correct(errors, points.mask, lengths[self._threshold(True)], self.config.eval.alpha)
-        panels = []
-        for i, (pair, valid) in enumerate(zip(pairs, points.mask, strict=True)):
-            title = f"{images.categories[images.category[pair[0]]]}: {right[i].sum()} of {valid.sum()} right"
-            a, b = (images.picture(index, PICTURE_SIZE) for index in pair)
-            panels.append(
-                Panel(a, b, zoom * points.sources[i][valid], zoom * found.points[i][valid], title, right[i][valid])
-            )
+    def place(self, split: Split, pairs: np.ndarray, answers: Transfer) -> Placed:
+        points, slots = (
+            aligned_points(split, pairs, split.max_points),
+            split.shared_points(pairs, split.max_points).slots,
+        )
+        labels = np.where(points.mask, split.labels[pairs[:, :1], slots[:, 0]], -1)
+        errors, lengths = _errors(split, pairs, points, answers)
+        right = correct(errors, points.mask, lengths[self._threshold(held_out=True)], self.experiment.eval.alpha)
+        found, truth = (np.where(points.mask[..., None], x, np.nan) for x in (answers.points, points.targets))
+        return Placed(labels, points.sources, found, truth, answers.confidence, right)
 
-        grid = np.stack(np.meshgrid(*[np.linspace(0, model.image_size, 32, dtype=np.float32)] * 2), -1)
+    def plots(self, variables: Variables, candidates: Pairs) -> dict[str, Figure]:
+        split, pairs, size = candidates.split, self.examples(candidates), self.model.image_size
+        drawn = panels(split, pairs, self.place(split, pairs, self.predict(variables, split, pairs)))
+        grid = np.stack(np.meshgrid(*[np.linspace(0, size, _FLOW_SIDE, dtype=np.float32)] * 2), -1)
         everywhere = np.tile(grid.reshape(-1, 2), (len(pairs), 1, 1))
-        flows = self.predict(variables, images, pairs, everywhere, np.ones(everywhere.shape[:2], bool)).points
+        flows = self._locate(variables, split, pairs, everywhere, np.ones(everywhere.shape[:2], bool)).points
         figures = {
-            "matches.png": draw_matches(panels),
-            "flow.png": draw_flows(panels, zoom * flows.reshape(-1, *grid.shape)),
+            "matches.png": draw_matches(drawn),
+            "flow.png": draw_flows(drawn, flows.reshape(-1, *grid.shape) * PICTURE_SIZE / size),
         }
-        if model.get("voting") == "convolutional":
-            weights = {rank: np.asarray(variables["params"]["voting"][f"layer{rank}d"]["weights"]) for rank in (6, 4)}
-            kernels = (
-                expand_kernel(x[0, 0], kernel_classes(model.kernel, model.kernel_size, rank))
-                for rank, x in weights.items()
-            )
-            figures["kernels.png"] = draw_kernels(*map(np.asarray, kernels))
+        if (kernels := self.model.kernels(variables)) is not None:
+            figures["kernels.png"] = draw_kernels(*kernels)
         return figures
 
-    def predict(
-        self, variables: Variables, split: Split, pairs: np.ndarray, sources: np.ndarray, mask: np.ndarray
+    def predict(self, variables: Variables, split: Split, pairs: np.ndarray, progress: tqdm | None = None) -> Transfer:
+        points = aligned_points(split, pairs, split.max_points)
+        return self._locate(variables, split, pairs, points.sources, points.mask, progress)
+
+    def _locate(
+        self,
+        variables: Variables,
+        split: Split,
+        pairs: np.ndarray,
+        sources: np.ndarray,
+        mask: np.ndarray,
+        progress: tqdm | None = None,
     ) -> Transfer:
         found = Transfer(np.zeros(sources.shape, np.float32), np.zeros(mask.shape, np.float32))
+        table_rows = np.zeros_like(pairs)
 
-        def make_batch(items: np.ndarray) -> tuple[np.ndarray, ...]:
-            return items[:, 1:], sources[items[:, 0]], mask[items[:, 0]]
+        def pair_batch(own: np.ndarray) -> tuple[np.ndarray, ...]:
+            return table_rows[own], sources[own], mask[own]
 
         for group, rows, table in self.encoded(functools.partial(self._encode, variables), split.images, split, pairs):
-            transfer, size = functools.partial(self._transfer, variables, table), 2 if self.on_cpu else 16
-            found.points[group], found.confidence[group] = self.devices.map(
-                transfer, make_batch, np.c_[group, rows], size
-            )
+            table_rows[group] = rows
+            transfer = functools.partial(self._transfer, variables, table)
+            part = self.devices.map(transfer, pair_batch, group, transfers_at_once(), progress)
+            found.points[group], found.confidence[group] = part
         return found
 
-    def encode(self, variables: Variables, images: Array) -> tuple[Array, ...]:
-        """As a source and, where that differs, as a target."""
-        roles = [False] if self.config.model.get("share_backbone", True) else [False, True]
-        return tuple(self.model.apply(variables, images, role, method="encode") for role in roles)
+    def encode(self, variables: Variables, images: Array) -> dict[str, Any]:
+        module = self.module.bind(variables)
+        as_target = {"target": module.encode(images, as_target=True)} if module.two_encoders else {}
+        return {"source": module.encode(images), **as_target}
 
-    def transfer(self, variables: Variables, table: tuple[Array, ...], batch: tuple[Array, Array, Array]) -> Transfer:
+    def transfer(self, variables: Variables, table: dict[str, Any], batch: tuple[Array, Array, Array]) -> Transfer:
         rows, sources, mask = batch
-        field = self.model.apply(variables, table[0][rows[:, 0]], table[-1][rows[:, 1]], method="field")
-        return self.model.apply(variables, field, sources, mask, method="locate")
+        source = jax.tree.map(lambda x: x[rows[:, 0]], table["source"])
+        target = jax.tree.map(lambda x: x[rows[:, 1]], table.get("target", table["source"]))
+        return self.module.bind(variables).transfer(source, target, sources, mask)
 
     def _threshold(self, held_out: bool) -> str:
-        name = self.config.eval.threshold or self.data(held_out).threshold
+        name = self.experiment.eval.threshold or self.datasets.get(held_out).threshold
         return choose("eval.threshold", name, {name: name for name in THRESHOLDS})
 
-    def _errors(
-        self, split: Split, pairs: np.ndarray, points: Points, found: Transfer
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        lengths = reference_lengths(points.targets, points.mask, split.box_sides[pairs[:, 1]], split.preprocessing.size)
-        return np.linalg.norm(found.points - points.targets, axis=-1), lengths
+
+def _errors(
+    split: Split, pairs: np.ndarray, points: Aligned, found: Transfer
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Each point's distance from its true place, and each convention's length to compare it with."""
+    lengths = reference_lengths(points.targets, points.mask, split.box_sides[pairs[:, 1]], split.preprocessing.size)
+    return np.linalg.norm(found.points - points.targets, axis=-1), lengths

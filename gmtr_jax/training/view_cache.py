@@ -7,10 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from gmtr_jax.backbones.base import FeatureMap
 from gmtr_jax.data.augment import augmented, random_pose
 from gmtr_jax.data.split import Split
 from gmtr_jax.errors import InputError
-from gmtr_jax.training.hosts import say
+from gmtr_jax.hardware import images_at_once
+from gmtr_jax.training.hosts import progress_bar, say
 from gmtr_jax.training.sharding import Devices
 
 CACHE_BYTES = 8 * 2**30
@@ -19,14 +21,14 @@ CACHE_BYTES = 8 * 2**30
 class Views(NamedTuple):
     """View 0 of each image is the image itself."""
 
-    maps: Float[np.ndarray, "images views side side c"]
+    maps: FeatureMap  # [images, views, side, side, channels]
     points: Float[np.ndarray, "images views n 2"]
 
 
 def encode_views(split: Split, copies: int, seed: int, encode: Callable[[Any], Any], devices: Devices) -> Views:
     """Up to `copies` copies of each image, as fit in `CACHE_BYTES`. Every host keeps all the maps."""
-    one = jax.eval_shape(encode, split.images([0]))
-    if (size := len(split) * one.size * one.dtype.itemsize) > CACHE_BYTES:
+    cells = jax.eval_shape(encode, split.images([0] * devices.count)).cells
+    if (size := len(split) * cells.size // devices.count * cells.dtype.itemsize) > CACHE_BYTES:
         raise InputError(
             f"The training images' features would take {size / 2**30:.1f} GiB, and the limit is "
             f"{CACHE_BYTES >> 30}. Lower model.image_size."
@@ -47,7 +49,11 @@ def encode_views(split: Split, copies: int, seed: int, encode: Callable[[Any], A
         plain = split.picture(image, split.preprocessing.size)
         return augmented(plain, poses[image, view], rng(image, view, 2)) if view else plain
 
-    items, batch = np.array([*np.ndindex(shape)]), 2 if jax.default_backend() == "cpu" else 16
-    maps = devices.map(encode, lambda own: np.stack([pixels(*item) for item in own]), items, batch)
+    def make_batch(own: np.ndarray) -> np.ndarray:
+        return np.stack([pixels(image, view) for image, view in own])
+
+    items = np.array([*np.ndindex(shape)])
+    with progress_bar("Encoding", len(items), "image") as progress:
+        maps = devices.map(encode, make_batch, items, images_at_once(), progress)
     points = split.points[:, None] @ poses[..., :2, :2] + poses[..., 2:, :2]
-    return Views(maps.reshape(*shape, *maps.shape[1:]), points)
+    return Views(FeatureMap(maps.cells.reshape(*shape, *maps.cells.shape[1:]), maps.stride), points)

@@ -1,120 +1,127 @@
-"""A workdir belongs to one experiment and to one run at a time. This refuses any other."""
+"""A workdir belongs to one experiment. Nothing in it is replaced unless it is that experiment's, and can be redone."""
 
-import contextlib
 import json
-import threading
-import time
-import uuid
-from collections.abc import Iterator
-from typing import Any
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import filelock
 from etils import epath
-from flax.traverse_util import flatten_dict
-from ml_collections import ConfigDict
 
+from gmtr_jax.config.defaults import default_settings
+from gmtr_jax.config.experiment import Experiment
+from gmtr_jax.config.fields import field_settings, from_json, stored, to_json
 from gmtr_jax.errors import InputError
-from gmtr_jax.files import write_whole
-from gmtr_jax.io.export import model_section
-from gmtr_jax.models import RUNTIME_SETTINGS
+from gmtr_jax.files import in_bucket, write_whole
+from gmtr_jax.hardware import Runtime
+from gmtr_jax.io import migration
+from gmtr_jax.io.export import CONFIG, read_description
+from gmtr_jax.io.outputs import RESULT_FILES
+from gmtr_jax.models.family import Settings
+from gmtr_jax.training import checkpoints
 
-FORMAT_VERSION = 1
-LEASE_SECONDS = 10.0
-
-# Settings that say where, how long or how fast, and so may change while a run goes on.
-_FREE = (
-    *(f"data.{key}" for key in ("root", "cache", "shared", "annotations", "image_folder", "test_name")),
-    *(f"model.{key}" for key in RUNTIME_SETTINGS),
+_OUTPUTS = (*RESULT_FILES, "metrics.jsonl", "tensorboard", "checkpoints", "best", "damaged", "export")
+_PLACES = ("data.root", "data.cache", "data.shared", "data.annotations", "data.image_folder")
+# Settings that say where, how long or how fast, and so may change while a run goes on. So may all under `eval`.
+_FREE = {
+    *_PLACES,
+    "data.test_name",
+    *field_settings(Runtime(), "model"),
     *(f"train.{key}" for key in ("steps", "log_every", "checkpoint_every", "keep_checkpoints")),
-    *("train.microbatches", "train.shard_parameters", "eval."),
-)
-_ADDED = {"train.views": 0}  # what a workdir without this setting was trained with
+    *("train.microbatches", "train.shard_parameters"),
+}
 
 
-def saved_config(workdir: epath.Path) -> dict[str, Any]:
-    """Model settings that were added since it was saved are filled in, as for an export."""
+class Record(NamedTuple):
+    """What `config.json` holds."""
+
+    settings: Settings
+    data_digest: str | None  # None if it has not trained
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        """Raises `InputError` for a folder that has somebody else's files under the names that a run writes."""
+        self.path = epath.Path(path if in_bucket(path) else Path(path).expanduser().absolute())
+        self.export = self.path / "export"
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"The workdir {self.path} is a file.")
+        self.record = self._read_record()
+        self._unrecorded = self.record is None and migration.holds_untrained_run(self.path)
+        if self.record is None and not self._unrecorded:
+            self._refuse_foreign_files()
+        self.steps = checkpoints.saved_steps(self.path / "checkpoints")
+        self.has_checkpoint = bool(self.steps or checkpoints.saved_steps(self.path / "best"))
+        if self.has_checkpoint and self.record is None:
+            raise InputError(f"{self.path} has checkpoints, but no config.json.")
+
+    def holds_trained_export(self) -> bool:
+        """Whether `export/` has weights that this workdir could not make again without training."""
+        description = read_description(self.export)
+        if description is None:
+            return (self.export / CONFIG).exists()  # damaged, but perhaps not beyond repair
+        return not (self._unrecorded or (self.record is not None and description["step"] == 0))
+
+    def refuse_other(self, experiment: Experiment, data_digest: str | None) -> None:
+        """Refuses other settings or data than the workdir's. Without the data's digest, only the model counts."""
+        assert self.record is not None
+        old = {**self.record.settings, "data_digest": self.record.data_digest}
+        new = {**experiment.settings, "data_digest": data_digest}
+        keys = (old.keys() & new.keys()) - _FREE - experiment.model.unused(experiment.settings).keys()
+        differences = [
+            f"  {key}: {old[key]!r} there, {stored(new[key])!r} now"
+            for key in sorted(keys)
+            if key.startswith("model.") or (data_digest and not key.startswith("eval."))
+            if old[key] != stored(new[key]) and not (old[key] is None and key.startswith("model."))  # measured since
+        ]
+        if differences:
+            lines = "\n".join(differences)
+            raise InputError(
+                f"{self.path} holds a run with other settings or data:\n{lines}\n"
+                "Match them, give --workdir without --config to take its own, or use another --workdir."
+            )
+
+    def save_record(self, experiment: Experiment, data_digest: str | None) -> None:
+        settings = dict(experiment.settings)
+        for key in _PLACES:  # so that they hold from any current folder
+            if settings.get(key) and not in_bucket(settings[key]) and Path(settings[key]).expanduser().exists():
+                settings[key] = str(Path(settings[key]).expanduser().absolute())
+        content = {"format_version": migration.FORMAT_VERSION, **to_json(settings), "data_digest": data_digest}
+        write_whole(self.path / CONFIG, json.dumps(content, indent=2) + "\n")
+
+    def _read_record(self) -> Record | None:
+        if not (self.path / CONFIG).exists():
+            return None
+        if read_description(self.path) is not None:
+            raise InputError(
+                f"{self.path} is an export, not a workdir. To evaluate or train it, give another --workdir, and "
+                "this folder as --config.model.start_from."
+            )
+        return read_record(self.path / CONFIG)
+
+    def _refuse_foreign_files(self) -> None:
+        taken = [name for name in _OUTPUTS if _has_content(self.path / name)]
+        if read_description(self.export) is not None:  # `holds_trained_export` guards it
+            taken.remove("export")
+        if taken:
+            raise InputError(
+                f"{self.path} is not a workdir, and a run would replace its {', '.join(taken)}. "
+                "Choose a new or empty --workdir."
+            )
+
+
+def read_record(path: epath.Path) -> Record:
     try:
-        saved = json.loads((workdir / "config.json").read_text())
-        if (version := saved.pop("format_version")) <= FORMAT_VERSION:
-            saved["model"] = json.loads(model_section(saved["model"]).to_json())
-    except (AttributeError, OSError, KeyError, TypeError, ValueError) as error:
+        content: dict[str, Any] = migration.current_workdir(json.loads(path.read_bytes()))
+        digest, _ = content.pop("data_digest"), content.pop("format_version")
+        settings = from_json(content)
+        return Record(default_settings(settings["model.name"]) | settings, digest)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(
-            f"{workdir} has checkpoints, but no config.json that this gmtr-jax can read: {error}"
+            f"{path} is not a config.json that this gmtr-jax can take as a workdir's ({cause}), and a run would "
+            "replace it. Choose a new or empty --workdir."
         ) from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{workdir} was written by a newer gmtr-jax. Please upgrade.")
-    return saved
 
 
-def check_config(workdir: epath.Path, config: ConfigDict, identity: str | None) -> None:
-    """Refuses other settings or data than the workdir's. Without the data's `identity`, only the model counts.
-
-    Backbone settings that were left to the weights are taken from the workdir.
-    """
-    saved, backbone = saved_config(workdir), config.model.get("backbone", {})
-    for key, value in saved["model"].get("backbone", {}).items():
-        if key in backbone and backbone[key] is None:
-            backbone[key] = tuple(value) if isinstance(value, list) else value
-
-    old, new = _ADDED | flatten_dict(saved, sep="."), flatten_dict(_content(config, identity), sep=".")
-    differences = [
-        f"  {key}: {old[key]!r} there, {new[key]!r} now"
-        for key in sorted(old.keys() & new.keys())
-        if (identity or key.startswith("model.")) and not key.startswith(_FREE) and old[key] != new[key]
-    ]
-    if differences:
-        lines = "\n".join(differences)
-        raise InputError(
-            f"{workdir} holds a run with other settings or data:\n{lines}\nMatch them, or use another --workdir."
-        )
-
-
-def save_config(workdir: epath.Path, config: ConfigDict, identity: str) -> None:
-    content = {"format_version": FORMAT_VERSION, **_content(config, identity)}
-    write_whole(workdir / "config.json", json.dumps(content, indent=2) + "\n")
-
-
-def _content(config: ConfigDict, identity: str | None) -> dict[str, Any]:
-    return {**json.loads(config.to_json()), "data_digest": identity}
-
-
-@contextlib.contextmanager
-def exclusive(workdir: epath.Path) -> Iterator[None]:
-    """Holds the workdir for the block. A run that dies, however it does, lets go."""
-    workdir.mkdir(parents=True, exist_ok=True)
-    try:
-        with lease(workdir / ".lease") if "://" in str(workdir) else filelock.FileLock(workdir / ".lock", timeout=0):
-            yield
-    except filelock.Timeout:
-        raise InputError(f"{workdir} is in use by another run. Stop it, or choose another --workdir.") from None
-
-
-@contextlib.contextmanager
-def lease(path: epath.Path) -> Iterator[None]:
-    """A lock for buckets, which have none: a file that its holder keeps rewriting."""
-
-    def content() -> str:
-        return path.read_text() if path.exists() else ""
-
-    if before := content():
-        time.sleep(3 * LEASE_SECONDS)
-        if content() not in (before, ""):
-            raise filelock.Timeout(str(path))
-    write_whole(path, mine := uuid.uuid4().hex)
-    time.sleep(LEASE_SECONDS / 5)  # of two runs that start together, the later write wins
-    if content() != mine:
-        raise filelock.Timeout(str(path))
-
-    def renew() -> None:
-        while not done.wait(LEASE_SECONDS):
-            with contextlib.suppress(OSError):  # one missed renewal is harmless
-                write_whole(path, uuid.uuid4().hex)
-
-    done, thread = threading.Event(), threading.Thread(target=renew, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        path.unlink(missing_ok=True)
+def _has_content(path: epath.Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()

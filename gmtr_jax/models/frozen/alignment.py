@@ -5,6 +5,8 @@ pairwise terms say "keep the shape, up to rotation, scale, reflection and a smoo
 instead of listing those terms keeps memory at n1 x n2. Points are complex numbers here.
 """
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,18 @@ from gmtr_jax.matching.graph import Graph
 from gmtr_jax.matching.normalise import log_sinkhorn
 from gmtr_jax.matching.solver import Solution
 
+GEOMETRY_WEIGHT = 0.45  # by default, against the cosine of the features
 _REACH = 0.65  # how far a point may land from its partner, in root-mean-square radii of the point set
 _TURNS = np.exp(1j * np.radians([0, -60, 60]))  # starts for the fit, each tried plain and mirrored
-_MIRROR_COST = 0.05
+_MIRROR_COST = 0.05  # a mirrored fit must be this much better, in mean score
+_FIT_ROUNDS, _BEND_ROUNDS = 4, 3
+_SPACING = 2.0  # over the root of their number, about how far apart points lie, in the same radii
+
+
+class _Match(NamedTuple):
+    scores: Array
+    log_probs: Array
+    weights: Array  # how much each match counts in the next fit: it must be likely, and near
 
 
 def _squared(z: Array) -> Array:
@@ -50,21 +61,24 @@ def _mean_score(scores: Array, log_probs: Array) -> Array:
 class AlignmentSolver(nn.Module):
     """Scores a match by its affinity, plus `weight` times how near the fitted map takes the point."""
 
-    weight: float
+    weight: float = GEOMETRY_WEIGHT
 
     def __call__(self, affinities: Affinities, graph_a: Graph, graph_b: Graph) -> Solution:
         x, y = _standardised(graph_a), _standardised(graph_b)
         # Two points fit any others exactly, so their geometry says nothing.
         count = jnp.minimum(graph_a.mask.sum(), graph_b.mask.sum())
 
-        def match(moved: Array, reach: Array | float) -> tuple[Array, Array, Array]:
+        def match(moved: Array, reach: Array | float) -> _Match:
             near = jnp.where(count > 2, jnp.exp(-_squared(moved[:, None] - y) / (2 * reach**2)), 1)
             scores = affinities.nodes + self.weight * near
             log_probs = log_sinkhorn(scores, graph_a.mask, graph_b.mask)
-            return scores, log_probs, jnp.exp(log_probs) * near
+            return _Match(scores, log_probs, jnp.exp(log_probs) * near)
 
         def align(start: Array) -> tuple[Array, Array]:
-            moved = jax.lax.fori_loop(0, 4, lambda _, z: _fit_similarity(start, y, match(z, _REACH)[2]), start)
+            def refit(_: int, moved: Array) -> Array:
+                return _fit_similarity(start, y, match(moved, _REACH).weights)
+
+            moved = jax.lax.fori_loop(0, _FIT_ROUNDS, refit, start)
             scores, log_probs, _ = match(moved, _REACH)
             return moved, _mean_score(scores, log_probs)
 
@@ -72,14 +86,14 @@ class AlignmentSolver(nn.Module):
         rigid = fits[(quality - _MIRROR_COST * np.repeat([0, 1], len(_TURNS))).argmax()]
 
         # Then each point follows what its neighbours still lack, at the scale of the points' spacing.
-        reach = jnp.minimum(_REACH, 2 / jnp.sqrt(count.clip(1)))
+        reach = jnp.minimum(_REACH, _SPACING / jnp.sqrt(count.clip(1)))
         neighbours = jnp.exp(-_squared(x[:, None] - x) / (2 * reach**2)) * (1 - jnp.eye(len(x)))
 
         def bend(_: int, moved: Array) -> Array:
-            weights = match(moved, reach)[2]
+            weights = match(moved, reach).weights
             lack = (weights * (y - rigid[:, None])).sum(1)
             return rigid + (neighbours * lack).sum(1) / ((neighbours * weights.sum(1)).sum(1) + 1)
 
-        scores, log_probs, weights = match(jax.lax.fori_loop(0, 3, bend, rigid), reach)
+        scores, log_probs, weights = match(jax.lax.fori_loop(0, _BEND_ROUNDS, bend, rigid), reach)
         overall = jnp.clip(_mean_score(scores, log_probs) / (1 + self.weight), 0, 1)
         return Solution(log_probs, scores=scores, confidence=jnp.sqrt(weights) * overall)

@@ -7,11 +7,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from gmtr_jax.backbones.adapter import SHARPNESS
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.matching.affinity import Affinities, CosineAffinity, both
 from gmtr_jax.matching.graph import Graph
 from gmtr_jax.matching.solver import Solution
+from gmtr_jax.models.frozen.adapter import SHARPNESS
 from gmtr_jax.ops import unit
 
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from gmtr_jax.backbones.adapter import SHARPNESS
 from gmtr_jax.backbones.base import PointFeatures
 from gmtr_jax.matching.affinity import Affinities
 from gmtr_jax.matching.graph import Graph
 from gmtr_jax.matching.solver import Solution
+from gmtr_jax.models.frozen.adapter import SHARPNESS
 from gmtr_jax.ops import unit
 
 _LEAST_CHANCE = 0.25  # of a match that is worth making

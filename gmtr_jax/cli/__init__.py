@@ -1,7 +1,6 @@
 """The command line. Heavy libraries are imported only by the command that needs them."""
 
 import argparse
-import contextlib
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -27,28 +26,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command
 
     for mode, summary in _MODES.items():
-        command = add(mode, summary, "cli:_experiment")
+        command = add(mode, summary, "experiment:run")
         add_experiment_flags(command)
         command.set_defaults(mode=mode)
 
-    command = add("match", "pair the points of one photo with those of another", "api.commands:match")
+    command = add("match", "pair the points of one photo with those of another", "photos:match")
     for name in "image_a", "points_a", "image_b", "points_b":
         command.add_argument(name, help="a CSV or JSON file of x, y and perhaps a name" if "points" in name else None)
     _add_photo_flags(command)
 
-    command = add("transfer", "find the points of one photo in others", "api.commands:transfer")
+    command = add("transfer", "find the points of one photo in others", "photos:transfer")
     command.add_argument("image_a")
     command.add_argument("points_a", help="a CSV or JSON file of x, y and perhaps a name")
     command.add_argument("image_b", nargs="+")
     _add_photo_flags(command)
 
-    command = add("qap", "solve a quadratic assignment problem", "api.qap:command")
+    command = add("qap", "solve a quadratic assignment problem", "qap:solve")
     command.add_argument("file", type=Path, help="QAPLIB's .dat, or a .npy affinity [n1, n2, n1, n2] to maximise")
     command.add_argument("--seconds", type=float, default=5.0, help="of search, compilation apart (default: 5)")
     command.add_argument("--seed", type=int, default=0)
     command.add_argument("--model", metavar="DIR", help="an export of the qaplib config, to propose the starts")
 
-    command = add("import-chm", "turn a checkpoint of CHMNet's authors into an export", "cli:_import_chm")
+    command = add("check", "compare every model's tuned path on these devices with plain float32", "experiment:check")
+    command.add_argument("--config", help="also time a training step of this config")
+    command.add_argument("--workdir", help="a folder, shared by all hosts, to try checkpoints in (default: temporary)")
+    _add_host_flags(command)
+
+    command = add("import-chm", "turn a checkpoint of CHMNet's authors into an export", "experiment:import_chm")
     command.add_argument("file", help="such as spr_psi.pt; nothing in it is executed")
     command.add_argument("folder", help="where the export goes")
     return execute(parser, argv)
@@ -64,16 +68,20 @@ def _add_photo_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, help="a config file, or the name of a shipped one")
+    parser.add_argument("--config", help="a config file, or a shipped one's name (default: the workdir's settings)")
     parser.add_argument("--workdir", help="where checkpoints and results go (default: runs/<config name>)")
     parser.add_argument("--step", type=int, help="the checkpoint to evaluate or export (default: the reported one)")
+    _add_host_flags(parser)
+    parser.set_defaults(command="experiment:run")
+
+
+def _add_host_flags(parser: argparse.ArgumentParser) -> None:
     hosts = parser.add_argument_group("several hosts")
     hosts.add_argument("--distributed", action="store_true", help="join a TPU pod or a Slurm job")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address,")
     hosts.add_argument("--processes", type=int, help="the number of processes")
     hosts.add_argument("--process-id", type=int, help="and this one's number")
     parser.epilog = "Change any setting with --config.KEY=VALUE, for example --config.train.steps=100."
-    parser.set_defaults(command="cli:_experiment")
 
 
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
@@ -88,30 +96,10 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
             value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
         args.overrides[flag.removeprefix("--config.")] = value
     try:
-        pkgutil.resolve_name(f"gmtr_jax.{args.command}")(args)
+        pkgutil.resolve_name(f"gmtr_jax.cli.{args.command}")(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _experiment(args: argparse.Namespace) -> None:
-    from gmtr_jax.config.loading import load_config
-
-    name, config = load_config(args.config, args.overrides)
-
-    from gmtr_jax.training.experiment import run
-    from gmtr_jax.training.hosts import joined
-
-    cluster = args.coordinator, args.processes, args.process_id
-    with joined(*cluster) if args.distributed or cluster != (None,) * 3 else contextlib.nullcontext():
-        run(config, args.workdir or f"runs/{name}", args.mode, args.step)
-
-
-def _import_chm(args: argparse.Namespace) -> None:
-    from gmtr_jax.io.import_chm import import_chm
-
-    import_chm(args.file, args.folder)
-    print(f"Exported to {args.folder}")

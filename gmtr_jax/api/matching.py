@@ -1,0 +1,120 @@
+"""Matching the points of pairs of photos."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gmtr_jax.api.pairs import Item, Pair, in_chunks, padded, padded_length, visible
+from gmtr_jax.api.results import Matches
+from gmtr_jax.api.runner import Opened, Runner, Sight
+from gmtr_jax.backbones.base import PointFeatures
+from gmtr_jax.hardware import images_at_once, matchings_at_once
+from gmtr_jax.io.points import Points
+from gmtr_jax.matching.graph import Graph, build_graph
+from gmtr_jax.matching.model import decide
+from gmtr_jax.matching.solver import Solution
+
+_GROWTH = 2  # of the padded lengths
+_FEATURES = "features"  # the key under which a sight keeps those of the points that it was last given
+
+
+class Side(NamedTuple):
+    """One image of a pair."""
+
+    opened: Opened
+    given: Points
+    rows: np.ndarray  # those of the given points that are visible
+    points: np.ndarray  # these, in the model's frame
+
+    @property
+    def sight(self) -> Sight:
+        return self.opened.sights[0]
+
+
+def as_side(opened: Opened, given: Points) -> Side:
+    rows = visible(given)
+    return Side(opened, given, rows, opened.sights[0].frame.to_model(given.xy[rows]))
+
+
+def match_pairs(runner: Runner, items: Sequence[Item], pairs: Sequence[Pair]) -> list[Matches]:
+    results = []
+    for chunk, opened in in_chunks(runner, items, pairs):
+        sides = {image: as_side(opened[image], given) for image in opened if (given := items[image].points) is not None}
+        solvable = [pair for pair in dict.fromkeys(chunk) if all(len(sides[image].rows) for image in pair)]
+        needed = sorted({image for pair in solvable for image in pair})
+        features = dict(zip(needed, describe(runner, [sides[image] for image in needed]), strict=True))
+
+        by_length = collections.defaultdict(list)
+        for pair in solvable:
+            by_length[padded_length(max(len(sides[image].rows) for image in pair), _GROWTH)].append(pair)
+        solved: dict[Pair, tuple[Solution, Graph]] = {}
+        for length, alike in by_length.items():
+            inputs = [_inputs([sides[i] for i in pair], [features[i] for i in pair], length) for pair in alike]
+            solutions = jax.device_get(runner.each(_match, inputs, matchings_at_once(length)))
+            solved |= {pair: (x, graphs) for pair, x, (_, graphs) in zip(alike, solutions, inputs, strict=True)}
+        results += [_matches(sides[a], sides[b], solved.get((a, b))) for a, b in chunk]
+    return results
+
+
+def look_at(runner: Runner, sights: Sequence[Sight]) -> None:
+    """Computes what does not depend on the points."""
+    runner.fill(sights, _look, images_at_once())
+
+
+def describe(runner: Runner, sides: Sequence[Side]) -> list[PointFeatures]:
+    """Each side's features. They are padded by its own count, not its pair's, and so serve any partner."""
+    features: dict[int, PointFeatures] = {}
+    lacking = collections.defaultdict(list)
+    for number, side in enumerate(sides):
+        last_points, known = side.sight.encodings.get(_FEATURES, (None, None))
+        if last_points == side.points.tobytes():
+            features[number] = known
+        else:
+            lacking[padded_length(len(side.rows), _GROWTH)].append(number)
+    look_at(runner, [sides[number].sight for numbers in lacking.values() for number in numbers])
+    for length, numbers in lacking.items():
+        inputs = [(sides[n].sight.encodings[_look], padded(sides[n].points, length)) for n in numbers]
+        for number, own in zip(numbers, jax.device_get(runner.each(_describe, inputs, images_at_once())), strict=True):
+            features[number] = own
+            sides[number].sight.encodings[_FEATURES] = sides[number].points.tobytes(), own
+    return [features[number] for number in range(len(sides))]
+
+
+def _inputs(pair: list[Side], features: list[PointFeatures], length: int) -> tuple[PointFeatures, Graph]:
+    points = np.stack([padded(side.points, length) for side in pair])
+    mask = np.stack([np.arange(length) < len(side.rows) for side in pair])
+    graphs = build_graph(points, mask, np.array([side.sight.frame.aspect for side in pair]))
+    local = np.stack([padded(own.local, length) for own in features])
+    return PointFeatures(local, np.stack([own.summary for own in features])), graphs
+
+
+def _matches(a: Side, b: Side, solved: tuple[Solution, Graph] | None) -> Matches:
+    """In terms of the rows that the user gave, hidden ones included."""
+    count = len(a.given.xy)
+    indices, confidence = np.full(count, -1, np.int32), np.zeros(count, np.float32)
+    probabilities, places = np.zeros((count, len(b.given.xy)), np.float32), np.full((count, 2), np.nan)
+    if solved is not None:
+        solution, graphs = jax.tree.map(lambda x: x[None], solved)
+        partners, sureness = (x[0, : len(a.rows)] for x in decide(solution, graphs.mask))
+        matched = partners >= 0
+        indices[a.rows[matched]] = b.rows[partners[matched]]
+        places[indices >= 0] = b.given.xy[indices[indices >= 0]]
+        confidence[a.rows] = sureness.clip(0, 1)
+        probabilities[np.ix_(a.rows, b.rows)] = np.exp(solution.log_probs[0, : len(a.rows), : len(b.rows)])
+    photos = a.opened.photo, b.opened.photo
+    return Matches(places, confidence, photos, a.given, indices, probabilities, b.given.names)
+
+
+def _look(module: Any, images: jax.Array) -> Any:
+    return module.look(images)
+
+
+def _describe(module: Any, seen: Any, points: jax.Array) -> PointFeatures:
+    return module.describe(seen, points)
+
+
+def _match(module: Any, features: PointFeatures, graphs: Graph) -> Solution:
+    return module.match(features, graphs).solution

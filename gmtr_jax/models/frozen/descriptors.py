@@ -1,0 +1,40 @@
+"""Keypoint transfer on trained descriptors: a soft-argmax of their scores, in a window around the best."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from gmtr_jax.backbones.base import FeatureMap
+from gmtr_jax.hough.flow import Transfer, cell_indices, distance_to_best
+from gmtr_jax.models.frozen.adapter import SHARPNESS
+from gmtr_jax.models.frozen.voting import NEAR, VotingTransfer, gaussian, votes
+from gmtr_jax.ops import unit
+
+
+def dense_logits(
+    descriptors: Float[Array, "*batch n c"], target: Float[Array, "*batch side side c"]
+) -> Float[Array, "*batch n cells"]:
+    """How well each descriptor fits each cell of the target."""
+    cells = target.reshape(*target.shape[:-3], -1, target.shape[-1])
+    return SHARPNESS * jnp.matmul(unit(descriptors), cells.mT, precision="highest")
+
+
+class DescriptorTransfer(VotingTransfer):
+    vote_weight: float  # of the fixed kernel's votes, against the descriptors' own scores
+    window: int  # cells around the best
+
+    def transfer(
+        self, source: FeatureMap, target: FeatureMap, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]
+    ) -> Transfer:
+        """The confidence is the probability that the descriptors alone put near the answer."""
+        side = target.cells.shape[1]
+        centres = cell_indices(side**2) + 0.5
+        logits = own = dense_logits(source.sample(points), target.cells)
+        if self.vote_weight:
+            by_source_cell = FeatureMap(votes(source, target).reshape(-1, side, side, side**2), source.stride)
+            logits = own + self.vote_weight * jnp.log(by_source_cell.sample(points) + 1e-20)
+        window = nn.softmax(logits, where=distance_to_best(logits) <= self.window**2)
+        found = jnp.matmul(window, centres, precision="highest")
+        confidence = (nn.softmax(own) * gaussian(centres - found[..., None, :], NEAR * side)).sum(-1)
+        return Transfer(jnp.minimum(found * target.stride, self.image_size), confidence)
