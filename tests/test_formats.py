@@ -58,7 +58,11 @@ def test_a_workdir_resumes_by_its_own_settings(release, quick, name):
 
 
 def assert_ends_as_it_did(workdir, run):
-    assert list(logged(workdir).values()) == pytest.approx(run["losses"], rel=1e-4)
+    # In a new CHMNet all matches score alike, so within a few steps rounding picks another as the best. The second
+    # step after the checkpoint already depends on Adam's restored moments.
+    steps = 6 if workdir.name == "chmnet" else 8
+    assert list(logged(workdir)) == [*range(1, 9)]
+    assert list(logged(workdir).values())[:steps] == pytest.approx(run["losses"][:steps], rel=1e-4)
     assert results(workdir)["value"] == pytest.approx(run["value"])
 
 

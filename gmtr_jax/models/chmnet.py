@@ -9,6 +9,7 @@ from gmtr_jax.backbones.base import Compute
 from gmtr_jax.backbones.catalogue import Backbone
 from gmtr_jax.data.framing import Preprocessing
 from gmtr_jax.errors import InputError, choose
+from gmtr_jax.hough.correlation import correlate
 from gmtr_jax.hough.kernels import KINDS, expand_kernel, kernel_classes
 from gmtr_jax.hough.model import CHMNet
 from gmtr_jax.hough.voting import BaselineVoting, ConvolutionalVoting
@@ -63,12 +64,11 @@ class CHMNetFamily(TransferFamily):
             unused["model.kernel_size"] = "there is no voting"
         return unused
 
-    def probe(self, module: Any, variables: Variables, batch: TransferBatch) -> list[Any]:
+    def smooth_outputs(self, bound: Any, batch: TransferBatch, train: bool) -> list[Any]:
         """New kernels are so small that the flow would hide their votes, so those are compared instead."""
-        bound = module.bind(variables)
-        encoding = bound.encode(batch.images[:, 0])
-        scores = bound.scores(encoding, encoding)
-        return [encoding, scores - scores.mean((1, 2), keepdims=True)]
+        encoding = bound.encode(batch.images[:, 0], train=train)
+        votes = bound.voting(correlate(encoding, encoding))
+        return [encoding, votes - votes.mean((1, 2, 3, 4), keepdims=True)]
 
     def kernels(self, variables: Variables) -> tuple[np.ndarray, np.ndarray] | None:
         if self.voting != "convolutional":

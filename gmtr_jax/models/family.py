@@ -95,6 +95,10 @@ class Family:
         """Outputs that change smoothly with rounding, each with a row for each of the batch's, for `gmtr check`."""
         raise NotImplementedError
 
+    def probe_loss(self, module: Any, variables: Variables, batch: Any, step: Step) -> Loss:
+        """Likewise a loss, whose gradient is compared."""
+        return self.loss(module, variables, batch, step)
+
     @classmethod
     def miniatures(cls) -> dict[str, Self]:
         """Small models that between them take every tuned path of the family, for `gmtr check`."""

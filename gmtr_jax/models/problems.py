@@ -181,9 +181,22 @@ class TransferFamily(ImageFamily):
         return Loss(value, len(batch.mask), {"pck_by_image": 100 * near.mean(where=batch.mask)}, updated)
 
     def probe(self, module: Any, variables: Variables, batch: TransferBatch) -> list[AnyArray]:
+        return self.smooth_outputs(module.bind(variables), batch, False)
+
+    def probe_loss(self, module: Any, variables: Variables, batch: Any, step: Step) -> Loss:
+        """With new weights all matches score nearly alike, and the true loss jumps with the choice of the best."""
+        if self.head is not None:
+            return self.loss(module, variables, batch, step)
+        value = jnp.zeros(())
+        for output in self.smooth_outputs(module.bind(variables, mutable="batch_stats"), batch, True):
+            rows = output.reshape(len(output), -1).astype(jnp.float32)
+            pattern, size = np.cos(np.arange(rows.shape[1])), jax.lax.stop_gradient(jnp.square(rows).mean() ** 0.5)
+            value += (rows * pattern).mean() / size
+        return Loss(value, len(batch.mask), {}, {})
+
+    def smooth_outputs(self, bound: Any, batch: TransferBatch, train: bool) -> list[AnyArray]:
         """The points go to the same image, where no rounding changes which match is the best."""
-        bound = module.bind(variables)
-        encoding = bound.encode(batch.images[:, 0])
+        encoding = bound.encode(batch.images[:, 0], train=train)
         found = bound.transfer(encoding, encoding, batch.sources, batch.mask)
         return [*jax.tree.leaves(encoding), found.points]
 

@@ -28,8 +28,9 @@ from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import State, loss_and_gradients, make_train_step, placed_initial_state
 
 PLAIN = Runtime(dtype="float32", tuned=False)
-# The relative errors, forward and backward, that rounding stays well below and a wrong kernel does not.
-TOLERANCES = {"float32": (1e-3, 1e-2), "bfloat16": (0.05, 0.3)}
+# Of the relative errors, forward and backward. A wrong kernel's are about 1. Emulated on a CPU, those of bfloat16
+# reach 0.007 and 0.26, the latter where rounding turns ReLUs on and off.
+TOLERANCES = {"float32": (1e-3, 1e-2), "bfloat16": (0.05, 0.5)}
 # The settings that avoid a tuned path, from the cheapest to the dearest.
 _REMEDIES: tuple[dict[str, Any], ...] = (
     {"cudnn_attention": False},
@@ -114,7 +115,7 @@ def _outputs(model: Family, variables: Variables, compute: Compute, devices: Dev
     shown, trained = devices.assemble(jax.tree.map(lambda x: np.repeat(x, copies, axis=0), examples))
 
     def both(variables: Variables, shown: Any, trained: Any) -> tuple[Any, Any]:
-        loss = functools.partial(model.loss, module, step=Step(jnp.ones((), int), jax.random.key(0), settings))
+        loss = functools.partial(model.probe_loss, module, step=Step(jnp.ones((), int), jax.random.key(0), settings))
         return model.probe(module, variables, shown), loss_and_gradients(loss, variables, trained)[1]
 
     return jax.device_get(devices.jit(both)(devices.place(variables), shown, trained))
@@ -125,8 +126,8 @@ def _compare(found: tuple[Any, Any], expected: tuple[Any, Any], precision: Any) 
     by_device = np.max(
         [[_relative_error(row, true[0]) for row in x] for x, true in zip(outputs, true_outputs, strict=True)], axis=0
     )
-    slopes, true_slopes = (np.concatenate([x.ravel() for x in jax.tree.leaves(g)]) for g in (gradients, true_gradients))
-    forward, backward = float(by_device.max()), _relative_error(slopes, true_slopes)
+    by_part = [_relative_error(_joined(gradients[part]), _joined(true_gradients[part])) for part in gradients]
+    forward, backward = float(by_device.max()), float(np.max(by_part))
 
     most_forward, most_backward = TOLERANCES[np.dtype(precision).name]
     problem = ""
@@ -140,6 +141,10 @@ def _compare(found: tuple[Any, Any], expected: tuple[Any, Any], precision: Any) 
     elif not backward <= most_backward:
         problem = "its gradient is wrong"
     return Comparison(forward, backward, problem)
+
+
+def _joined(tree: Any) -> np.ndarray:
+    return np.concatenate([x.ravel() for x in jax.tree.leaves(tree)])
 
 
 def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
