@@ -10,7 +10,7 @@ from unittest import mock
 
 from gmtr_jax.training import experiment, sharding
 from gmtr_jax.training.hosts import joined
-from tests.tiny import tiny
+from tests.tiny import tiny_run
 
 if __name__ == "__main__":
     jobs, cluster = sys.argv[1], [flag.split("=")[1] for flag in sys.argv[2:]]
@@ -22,4 +22,4 @@ if __name__ == "__main__":
         if cluster:
             stack.enter_context(joined(cluster[0], *map(int, cluster[1:])))
         for name, changes, workdir in json.loads(jobs):
-            experiment.run(tiny(name, changes), workdir)
+            tiny_run(workdir, name, changes)

@@ -2,8 +2,11 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +14,11 @@ from PIL import Image
 
 import gmtr_jax
 from gmtr_jax import InputError, cli
+from gmtr_jax.api.calls import Model
 from gmtr_jax.data.creatures import draw_creature
+from tests.tiny import tiny
+
+pytestmark = pytest.mark.optimised
 
 IMAGE, POINTS, NAMES = draw_creature("puppet", np.random.default_rng(0))
 
@@ -59,8 +66,8 @@ def test_the_default_transfers_to_a_shifted_copy_within_boxes(default):
     )
 
 
-def test_no_points_surplus_points_and_too_many(trained):
-    model = gmtr_jax.load(trained("quickstart"))
+def test_no_points_surplus_points_and_too_many(untrained):
+    model = untrained("quickstart")
     for n1, n2 in (0, 0), (0, 3), (3, 0), (1, 1), (7, 2), (2, 7):
         found = gmtr_jax.match(IMAGE, POINTS[:n1], IMAGE, POINTS[:n2].tolist(), model)
         matched = found.indices >= 0
@@ -71,18 +78,40 @@ def test_no_points_surplus_points_and_too_many(trained):
         gmtr_jax.match(IMAGE, POINTS, IMAGE, np.ones((513, 2)))
 
 
-@pytest.mark.parametrize("name", ["quickstart", "chm_quickstart"])
-def test_one_image_against_many_is_encoded_once_and_nothing_recompiles(trained, name):
-    model, compiled = gmtr_jax.load(trained(name)), []
-    for i in range(5):
-        other = IMAGE.resize((200 + 37 * i, 300 - 11 * i))
-        if name == "quickstart":
-            gmtr_jax.match(IMAGE, POINTS, other, POINTS[i:], model)
-        else:
-            gmtr_jax.transfer(IMAGE, POINTS[i:], other, model)
-        compiled.append(model._apply._cache_size())
-    assert model._encode.cache_info().misses <= 1 + 5 and model._encode.cache_info().hits >= 4
-    assert len({*compiled}) == 1
+def test_threads_may_make_the_first_call_together(untrained, monkeypatch):
+    known, loads, together = untrained("default_match"), [], threading.Barrier(4)
+
+    def slow_load(family, _):
+        loads.append(threading.Event().wait(0.2))
+        return family, known.variables
+
+    monkeypatch.setattr(type(known.family), "with_pretrained", slow_load)
+    model = Model(tiny("default_match").model)
+
+    def first_call(_):
+        together.wait()
+        return gmtr_jax.match(IMAGE, POINTS, IMAGE, POINTS[::-1], model).confidence
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(first_call, range(4)))
+    assert len(loads) == 1
+    np.testing.assert_array_equal(found, [gmtr_jax.match(IMAGE, POINTS, IMAGE, POINTS[::-1], model).confidence] * 4)
+
+
+def test_no_output_replaces_a_model_or_an_input(finished, files, capsys):
+    command = ["match", "a.png", "a.csv", "b.jpg", "b.json"]
+    shutil.copytree(finished / "export", "other")
+    (files / "link.json").symlink_to(finished / "export/config.json")
+    for flag, path in [
+        *(("--out", path) for path in (finished / "export/config.json", "other/config.json", "link.json")),
+        *(("--out", finished / name) for name in ("config.json", "results.json", "answers.csv")),
+        ("--plot", finished / "matches.png"),
+    ]:
+        before = (files / path).read_bytes()
+        assert cli.main([*command, f"--model={finished}", flag, str(path)]) == 1
+        assert "belongs to a model" in capsys.readouterr().err and (files / path).read_bytes() == before
+    with pytest.raises(InputError, match=r"would overwrite the input a\.png"):
+        gmtr_jax.match("a.png", "a.csv", "b.jpg", "b.json", finished).plot("a.png")
 
 
 def test_the_match_command(default, files, capsys):
@@ -118,7 +147,7 @@ def test_the_transfer_command_keeps_its_answers_when_one_photo_is_bad(trained, f
         ("a.png a.csv b.jpg b.json --out m.xlsx", "must end in .json or .csv"),
         ("a.png a.csv c.jpg b.json", "There is no file c.jpg"),
         ("a.png b.json b.jpg a.csv", "b.json, for a.png: point"),
-        ("a.csv a.png b.jpg b.json", "a.png is not UTF-8 text"),
+        ("a.csv a.png b.jpg b.json", "a.png is not a text file"),
     ],
 )
 def test_the_command_names_what_is_wrong(files, capsys, arguments, message):

@@ -145,6 +145,7 @@ def test_missing_data_gets_the_layout_and_the_source(name, tmp_path):
             prepare(name, root)
 
 
+@pytest.mark.slow
 def test_preparing_needs_no_tensorflow_and_no_network(tmp_path):
     code = f"""
 import sys
@@ -175,6 +176,7 @@ def test_pair_selection_against_brute_force():
     assert {*map(tuple, drawn.tolist())} <= usable and np.bincount(split.category[drawn[:, 0]]).min() > 70
 
 
+@pytest.mark.slow
 def test_memory_grows_no_faster_than_the_data_and_the_image_cache_is_bounded(tmp_path, monkeypatch):
     """`benchmarks.scale` takes whole runs on to ten times SPair-71k's size."""
     creature = draw_creature("bird", np.random.default_rng(0))
@@ -248,12 +250,14 @@ def test_pf_pascal_from_matlab_files_or_from_the_list_alone(annotated, tmp_path)
         assert aligned(pairs(prepared, "train").split, (0, 1)) == [[55, 6, 51, 10], [59, 2, 53, 8]]
 
 
+@pytest.mark.slow
 def test_real_willow_has_the_standard_split(real_data):
     prepared = prepare("willow", real_data("WILLOW-ObjectClass"))
     assert np.bincount(pairs(prepared, "test").split.category).tolist() == [20, 30, 88, 20, 46]
     assert [len(pairs(prepared, name).all().pairs) for name in ("train", "test")] == [950, 5678]
 
 
+@pytest.mark.slow
 def test_real_pf_willow_shows_none_of_the_photos_kept_for_training(real_data):
     test = pairs(prepare("pf_willow", real_data("PF-WILLOW")), "test", size=24)
     prepared = prepare("willow", real_data("WILLOW-ObjectClass"))
@@ -269,6 +273,7 @@ def test_real_pf_willow_shows_none_of_the_photos_kept_for_training(real_data):
     assert apart.shape == (100, 232) and apart.max() < 0.98
 
 
+@pytest.mark.slow
 def test_real_spair_sample_agrees_with_its_pair_files(real_data, tmp_path):
     archive = real_data("samples/SPair-71k-sample.tar.gz")
     shutil.unpack_archive(archive, tmp_path, filter="data")
@@ -284,6 +289,7 @@ def test_real_spair_sample_agrees_with_its_pair_files(real_data, tmp_path):
     assert Pairs(test.split, 3).all().left_out == 1
 
 
+@pytest.mark.slow
 def test_real_voc_filter_reproduces_the_standard_lists(real_data, tmp_path):
     shutil.unpack_archive(real_data("samples/PascalVOC-split-and-boxes.tar.gz"), tmp_path, filter="data")
     top = tmp_path / "PascalVOC"
@@ -301,6 +307,7 @@ def test_real_voc_filter_reproduces_the_standard_lists(real_data, tmp_path):
     assert checked == 19_638
 
 
+@pytest.mark.slow
 def test_real_pf_pascal_test_list(real_data, tmp_path):
     top = shutil.copytree(real_data("samples/PF-PASCAL-pair-lists"), tmp_path / "PF-PASCAL")
     top.chmod(0o755)

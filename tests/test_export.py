@@ -1,5 +1,6 @@
 """Exports: the same answers as the run that wrote them, strict loading, StableHLO, and the authors' checkpoints."""
 
+import dataclasses
 import io
 import json
 import shutil
@@ -17,7 +18,6 @@ from gmtr_jax import InputError, cli
 from gmtr_jax.matching.graph import build_graph
 from gmtr_jax.training.experiment import TASKS
 from gmtr_jax.training.sharding import Devices
-from gmtr_jax.training.transfer_task import aligned_points
 from tests.reference import FIXTURES
 from tests.tiny import tiny
 
@@ -33,11 +33,10 @@ np.savez(sys.argv[1], *program.call(weights, *inputs))
 
 @pytest.mark.parametrize("name", ["quickstart", "chm_quickstart"])
 def test_the_api_and_the_stablehlo_program_answer_as_the_evaluation_does(trained, name, tmp_path):
-    model, config, devices = gmtr_jax.load(trained(name) / "export"), tiny(name), Devices()
-    config.model.update(model.settings.to_dict())
-    task = TASKS[config.model.name](config, devices)
+    model, devices = gmtr_jax.load(trained(name) / "export"), Devices()
+    task = TASKS[model.family.PROBLEM](dataclasses.replace(tiny(name), model=model.family), devices)
     split, pairs = task.pairs("test", True).split, task.pairs("test", True).all().pairs
-    variables, examples = devices.place(jax.device_get(model.variables)), task.data(True).examples("test")
+    variables, examples = devices.place(jax.device_get(model.variables)), task.datasets.get(True).examples("test")
     photos = [[Image.open(io.BytesIO(examples[int(i)]["image"])) for i in pair] for pair in pairs]
     shared, frame = split.shared_points(pairs, split.max_points), split.frames[0]
     valid = shared.mask[:, 0]
@@ -51,9 +50,7 @@ def test_the_api_and_the_stablehlo_program_answer_as_the_evaluation_does(trained
         answers = [gmtr_jax.match(a, p, b, q, model) for (a, b), (p, q) in zip(photos, given, strict=True)]
         found, inputs = np.concatenate([x.indices for x in answers]), build_graph(points, mask)
     else:
-        places, confidence = task.predict(
-            variables, split, pairs, aligned_points(split, pairs, split.max_points).sources, valid
-        )
+        places, confidence = task.predict(variables, split, pairs)
         answers = [gmtr_jax.transfer(a, p, b, model) for (a, b), (p, _) in zip(photos, given, strict=True)]
         found, inputs = frame.to_model(np.concatenate([x.points for x in answers])), (points[:, 0], mask[:, 0])
     np.testing.assert_allclose(found, places[valid], atol=1e-4)
@@ -69,7 +66,7 @@ def test_the_api_and_the_stablehlo_program_answer_as_the_evaluation_does(trained
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config, _: config.update(format_version=2), "needs a newer gmtr-jax"),
+        (lambda config, _: config.update(format_version=3), "needs a newer gmtr-jax"),
         (lambda config, _: config["model"].update(colour=1), "unknown key"),
         (lambda config, _: config["preprocessing"].update(size=3), "preprocessing"),
         (lambda _, tensors: tensors.pop("params/solver/readout/bias"), "readout/bias it has nothing"),
@@ -93,10 +90,11 @@ def test_loading_is_strict(trained, tmp_path, change, message):
 def test_the_wrong_folder_or_model_is_named(trained, tmp_path):
     with pytest.raises(InputError, match="is not an export"):
         gmtr_jax.load(tmp_path)
-    with pytest.raises(InputError, match="A 'matcher' model cannot transfer points"):
+    with pytest.raises(InputError, match="A gmtr model cannot transfer points"):
         gmtr_jax.transfer(np.zeros((9, 9)), [[1, 1]], np.zeros((9, 9)), trained("quickstart"))
 
 
+@pytest.mark.slow
 def test_the_authors_checkpoint_layout_is_imported(tmp_path, monkeypatch):
     """Every name in their files, with a sixteenth of the channels. The real files' values were not at hand."""
     rng, tensors = np.random.default_rng(0), {}
@@ -107,7 +105,7 @@ def test_the_authors_checkpoint_layout_is_imported(tmp_path, monkeypatch):
     assert cli.main(["import-chm", str(tmp_path / "x.safetensors"), str(tmp_path / "export")]) == 0
 
     model = gmtr_jax.load(tmp_path / "export")
-    assert (model.settings.kernel, model.settings.backbone.blocks) == ("psi", (3, 4, 23, 3))
+    assert (model.family.kernel, model.family.backbone.blocks) == ("psi", (3, 4, 23, 3))
     for half, name in enumerate(["backbone", "target_backbone"]):
         kernel = model.variables["params"][name]["layer3.22"]["conv2"]["kernel"]
         np.testing.assert_array_equal(
@@ -116,3 +114,9 @@ def test_the_authors_checkpoint_layout_is_imported(tmp_path, monkeypatch):
         variance = model.variables["batch_stats"][name]["bn1"]["var"]
         np.testing.assert_array_equal(variance, np.split(tensors["backbone.bn1.running_var"], 2)[half])
     assert cli.main(["import-chm", str(FIXTURES / "weights/mae.pth"), str(tmp_path / "other")]) == 1
+
+    tensors["learner.chm4d.bias"] += 1  # another model, which must not take the first one's place
+    safetensors.numpy.save_file(tensors, tmp_path / "x.safetensors")
+    before = (tmp_path / "export/model.safetensors").read_bytes()
+    assert cli.main(["import-chm", str(tmp_path / "x.safetensors"), str(tmp_path / "export")]) == 1
+    assert (tmp_path / "export/model.safetensors").read_bytes() == before

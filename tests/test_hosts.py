@@ -22,7 +22,9 @@ from flax.traverse_util import flatten_dict
 import gmtr_jax
 from gmtr_jax.training import checkpoints
 from gmtr_jax.training.hosts import HEARTBEAT_SECONDS
-from tests.tiny import logged, tiny_flags
+from tests.tiny import logged, results, tiny_flags
+
+pytestmark = pytest.mark.slow
 
 QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "true"}
 LONG = pytest.mark.skipif("GMTR_TEST_KILLS" not in os.environ, reason="only in the long version")
@@ -73,7 +75,7 @@ def newest(workdir):
 
 def assert_same_run(workdir, expected):
     assert logged(workdir) == pytest.approx(logged(expected), abs=1e-4)
-    found, wanted = (flatten_dict(json.loads((x / "results.json").read_text())) for x in (workdir, expected))
+    found, wanted = (flatten_dict(results(x) | {"setup": {}, "per_keypoint": {}}) for x in (workdir, expected))
     assert found == pytest.approx(wanted, abs=1e-4) and found["pairs",] == 6
 
 
@@ -106,9 +108,16 @@ def test_a_run_saved_on_two_hosts_resumes_on_one(alone, tmp_path):
     flags = tiny_flags("quickstart", settings | {"train.steps": 2, "train.shard_parameters": True})
     with cluster(["experiments.main", f"--workdir={tmp_path}", *flags], 2, 2) as hosts:
         assert [host.wait(600) for host in hosts] == [0, 0]
-    assert gmtr_jax.load(tmp_path).settings.name == "matcher" and (tmp_path / "matches.png").exists()
+    assert gmtr_jax.load(tmp_path).family.PROBLEM == "matching" and (tmp_path / "matches.png").exists()
     finish([("quickstart", settings, tmp_path)], 1, 2)
     assert logged(tmp_path) == pytest.approx(logged(alone / "quickstart"), abs=1e-4)
+
+
+def test_the_check_spans_hosts(tmp_path, capfd):
+    with cluster(["gmtr_jax.cli", "check", f"--workdir={tmp_path}"], 2, 2) as hosts:
+        assert [host.wait(600) for host in hosts] == [0, 0]
+    said = capfd.readouterr().out
+    assert said.count("4 x cpu of 2 processes") == 1 and said.count("restored    ok") == 5
 
 
 def test_a_killed_run_ends_with_the_same_bits(tmp_path):

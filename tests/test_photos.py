@@ -4,6 +4,7 @@ import io
 import struct
 import subprocess
 import sys
+import types
 import zlib
 from pathlib import Path
 
@@ -24,7 +25,8 @@ HEIC = Path(__file__).parent / "fixtures/photos"  # PICTURE, as pillow-heif enco
 
 
 def read(image, box=None, points=None):
-    return read_photo(image, "image_a", Preprocessing(16), box, points and as_points(points, "points_a"))
+    photo, (view,) = read_photo(image, "image_a", Preprocessing(16), box, points and as_points(points, "points_a"))
+    return types.SimpleNamespace(size=photo.size, pixels=view.pixels)
 
 
 def assert_same(photo, expected=PICTURE):

@@ -1,7 +1,6 @@
 """Whole runs on tiny data, over two devices: their outputs, resuming, and what they refuse."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import resource
@@ -15,28 +14,14 @@ import pytest
 from etils import epath
 
 from gmtr_jax import InputError, cli, read_qaplib, solve_qap
-from gmtr_jax.data.split import Split
-from gmtr_jax.models import load_backbone
-from gmtr_jax.training import checkpoints, pair_task, workdir
-from gmtr_jax.training.experiment import run
+from gmtr_jax.models.family import Step
+from gmtr_jax.models.gmtr import GMTRFamily
+from gmtr_jax.training import checkpoints
 from gmtr_jax.training.logs import Log
 from gmtr_jax.training.matching_task import MatchingTask
-from gmtr_jax.training.metrics import auroc
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import initial_state, make_train_step
-from tests.tiny import assert_identical, logged, saved, tiny, tiny_flags
-
-
-@pytest.fixture
-def finished(trained, tmp_path):
-    return shutil.copytree(trained("quickstart"), tmp_path / "run")
-
-
-@pytest.fixture
-def quick(monkeypatch):
-    """Leaves out the pictures and the StableHLO program, which take most of a tiny run's time."""
-    monkeypatch.setattr(MatchingTask, "plots", lambda *_: {})
-    monkeypatch.setattr("gmtr_jax.io.export.serialise", lambda *_: b"")
+from tests.tiny import assert_identical, logged, saved, tiny, tiny_flags, tiny_run
 
 
 def on_steps(monkeypatch, steps, change):
@@ -65,23 +50,25 @@ def test_a_run_leaves_its_results(trained, name, pictures):
     assert sorted(path.stem for path in folder.glob("*.png")) == sorted(pictures)
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_the_quickstart_learns(tmp_path, quick):
     assert cli.main(["train", "--config=quickstart", "--config.train.steps=80", f"--workdir={tmp_path}"]) == 0
     assert json.loads((tmp_path / "results.json").read_text())["value"] >= 90
 
 
 def test_the_step_is_adam_with_two_rates_and_microbatches_change_nothing():
-    config, devices = tiny(changes={"train.halve_after": 1}), Devices()
-    load_backbone(config.model)
-    task, state = MatchingTask(config, devices), jax.jit(lambda: initial_state(config.model, 0, {}))()
+    experiment, devices = tiny(changes={"train.halve_after": 1, "train.microbatches": 2}), Devices()
+    task, model = MatchingTask(experiment, devices), experiment.model
+    state = jax.jit(lambda: initial_state(model, 0, {}))()
     params, batches = state.variables["params"], [task.batch(step, np.arange(4)) for step in (1, 2)]
-    rates = {"backbone": config.train.backbone_rate, "head": config.train.rate}
+    rates = {"backbone": experiment.train.backbone_rate, "head": experiment.train.rate}
     adams = {name: optax.adam(lambda t, rate=rate: rate / (1 + t)) for name, rate in rates.items()}
     optimiser = optax.partition(adams, {name: name if name == "backbone" else "head" for name in params})
-    gradient = jax.jit(jax.grad(lambda params, batch: task.loss({"params": params}, batch, 1).value))
+    first = Step(1, jax.random.key(0), experiment.settings)
+    gradient = jax.jit(jax.grad(lambda params, batch: model.loss(task.module, {"params": params}, batch, first).value))
 
-    config.train.microbatches = 2
-    step, moments = jax.jit(make_train_step(task, config.train, devices)), optimiser.init(params)
+    step, moments = jax.jit(make_train_step(experiment, task.module, devices)), optimiser.init(params)
     state = devices.place(state)
     for batch in batches:
         before = jax.device_get(state.variables["params"])
@@ -97,58 +84,44 @@ def test_the_step_is_adam_with_two_rates_and_microbatches_change_nothing():
 
 
 def test_the_step_compiles_once_and_validation_never_sees_the_test_split(tmp_path, quick, monkeypatch):
-    traces, seen, loss, evaluate = [], [], MatchingTask.loss, MatchingTask.evaluate
-    scores = iter([10, 30, 20, 0, 0])
+    traces, seen, loss, predict = [], [], GMTRFamily.loss, MatchingTask.predict
+    scores, validate = iter([10, 30, 30]), MatchingTask.validate
 
-    def scripted(task, variables, split, held_out):
-        seen.append((split, jax.device_get(variables)))
-        return dataclasses.replace(evaluate(task, variables, split, held_out), value=next(scores))
+    def watched(task, variables, split, *rest):
+        seen.append((split.name, jax.device_get(variables)))
+        return predict(task, variables, split, *rest)
 
-    monkeypatch.setattr(MatchingTask, "loss", lambda *args: traces.append(1) or loss(*args))
-    monkeypatch.setattr(MatchingTask, "evaluate", scripted)
-    results = run(tiny(changes={"train.steps": 6, "train.validate_every": 2}), tmp_path)
+    monkeypatch.setattr(GMTRFamily, "loss", lambda *args, **step: traces.append(1) or loss(*args, **step))
+    monkeypatch.setattr(MatchingTask, "predict", watched)
+    monkeypatch.setattr(MatchingTask, "validate", lambda *args: 0 * validate(*args) + next(scores))
+    results = tiny_run(tmp_path, changes={"train.steps": 6, "train.validate_every": 2})
     assert len(traces) == 1 and [split for split, _ in seen] == ["validation"] * 3 + ["test"]
     assert (results["step"], results["checkpoint"]) == (4, "best on validation")
+    assert checkpoints.saved_steps(epath.Path(tmp_path / "best")) == [4]
     assert_identical(seen[-1][1], seen[1][1])
 
+    shutil.rmtree(tmp_path / "export")
     shutil.move(tmp_path / "checkpoints", tmp_path / "kept")  # as if killed before the first save
     with pytest.raises(InputError, match="seed: 0 there, 7 now"):
-        run(tiny(changes={"train.steps": 6, "train.validate_every": 2, "seed": 7}), tmp_path)
+        tiny_run(tmp_path, changes={"train.steps": 6, "train.validate_every": 2, "seed": 7})
     shutil.move(tmp_path / "kept", tmp_path / "checkpoints")
     for path in (tmp_path / "best").rglob("*"):
         if path.is_file():
             path.write_bytes(b"")
-    assert run(tiny(changes={"train.steps": 6, "train.validate_every": 2}), tmp_path)["checkpoint"] == "last"
+    assert tiny_run(tmp_path, changes={"train.steps": 6, "train.validate_every": 2})["checkpoint"] == "last"
     assert len([*(tmp_path / "damaged").glob("best-4-*")]) == 1
-
-
-def test_evaluation_encodes_each_image_once_and_a_small_table_changes_nothing(finished, monkeypatch):
-    config, devices, loaded, images = tiny(), Devices(), [], Split.images
-    load_backbone(config.model)
-    task, variables = MatchingTask(config, devices), devices.place(saved(finished, 4)["variables"])
-    candidates = task.pairs("train", False)
-    split, pairs = candidates.split, candidates.all().pairs
-    monkeypatch.setattr(Split, "images", lambda self, indices: loaded.extend(indices) or images(self, indices))
-    whole = task.predict(variables, split, pairs)
-    assert len(pairs) == 1512 and sorted(loaded[8:]) == list(range(112))  # the first batch only shows the shapes
-
-    monkeypatch.setattr(pair_task, "TABLE_BYTES", 20_000)
-    np.testing.assert_allclose(task.predict(variables, split, pairs).confidence, whole.confidence, atol=1e-5)
-    # Pairs that drop no point take the path that refines each image once.
-    (complete,) = np.nonzero((split.shared_counts(pairs)[:, None] == (split.labels >= 0).sum(1)[pairs]).all(1))
-    np.testing.assert_allclose(
-        task.predict(variables, split, pairs[complete]).confidence, whole.confidence[complete], atol=1e-5
-    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_the_run_ends_as_an_unbroken_one(number, finished, tmp_path, quick, monkeypatch):
-    config = tiny(changes={"train.steps": 12, "train.checkpoint_every": 100})
+    longer = {"train.steps": 12, "train.checkpoint_every": 100}
     with monkeypatch.context() as patch:
         on_steps(patch, [6], lambda batch: os.kill(os.getpid(), number) or batch)
-        assert run(config, tmp_path / "broken") is None
+        assert tiny_run(tmp_path / "broken", changes=longer) is None
     assert 0 < checkpoints.saved_steps(epath.Path(tmp_path / "broken/checkpoints"))[0] < 12
-    assert run(config, tmp_path / "broken") == run(config, finished)  # which goes on from its own step 4
+    assert tiny_run(tmp_path / "broken", changes=longer) == tiny_run(
+        finished, changes=longer
+    )  # which goes on from its own step 4
     assert_identical(saved(tmp_path / "broken", 12), saved(finished, 12))
     assert logged(tmp_path / "broken") == logged(finished)
 
@@ -156,7 +129,7 @@ def test_a_signal_saves_and_the_run_ends_as_an_unbroken_one(number, finished, tm
 def test_steps_that_are_not_finite_are_skipped_and_many_stop_the_run(finished, quick, monkeypatch):
     on_steps(monkeypatch, range(5, 100), poisoned)
     with pytest.raises(InputError, match="10 steps in a row were not finite, up to step 14"):
-        run(tiny(changes={"train.steps": 30, "train.keep_checkpoints": 9}), finished)
+        tiny_run(finished, changes={"train.steps": 30, "train.keep_checkpoints": 9})
     assert logged(finished, "skipped")[5] == 1
     assert_identical(*({**saved(finished, step), "step": 0} for step in (4, 12)))
 
@@ -169,7 +142,7 @@ def test_a_damaged_checkpoint_is_reported_and_kept(damage, finished, quick, caps
     content = bytearray(victim.read_bytes())
     content[len(content) // 2] ^= 1
     victim.write_bytes(b"" if damage == "emptied" else content)
-    run(tiny(), finished)
+    tiny_run(finished)
     assert "is damaged" in (said := capsys.readouterr().err) and "Resuming from step 2" in said
     assert sum(path.is_file() for path in (finished / "damaged").glob("*/**/*")) == len(files)
     assert_identical(saved(finished, 4), expected)
@@ -202,66 +175,24 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(finished, quick):
         stack.enter_context(checkpoints.Checkpoints(epath.Path(finished), keep=1)).save(6, state)
     assert checkpoints.saved_steps(epath.Path(finished) / "checkpoints")[0] == 4
     assert_identical(saved(finished, 4), expected)
-    assert run(tiny(changes={"train.steps": 6}), finished)["step"] == 6
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"model.solver": "gnn", "seed": 1}, r"model\.solver: 'transformer' there, 'gnn' now\s+seed: 0 there"),
-        ({"data.images": 144}, "data_digest"),
-        ({"train.steps": 3}, "is at step 4, beyond train.steps"),
-    ],
-)
-def test_another_experiments_workdir_is_refused(finished, changes, message):
-    before = (finished / "config.json").read_text()
-    with pytest.raises(InputError, match=message):
-        run(tiny(changes=changes), finished)
-    assert (finished / "config.json").read_text() == before
-
-
-def test_a_workdir_in_use_is_refused(finished, monkeypatch):
-    with workdir.exclusive(epath.Path(finished)), pytest.raises(InputError, match="in use by another run"):
-        run(tiny(), finished)
-    monkeypatch.setattr(workdir, "LEASE_SECONDS", 0.3)
-    path = epath.Path(finished / "lease")
-    path.write_text("left by a run that died")
-    with workdir.lease(path), pytest.raises(TimeoutError), workdir.lease(path):
-        pass
-    assert not path.exists()
+    assert tiny_run(finished, changes={"train.steps": 6})["step"] == 6
 
 
 def test_eval_and_export_take_any_checkpoint(finished, quick):
     first, weights = (finished / "results.json").read_text(), (finished / "export/model.safetensors").read_bytes()
-    assert run(tiny(), finished, "eval") == json.loads(first)
-    sampled = run(
-        tiny(changes={"eval.protocol": "sampled", "eval.pairs_per_class": 3, "eval.split": "train"}),
-        finished,
-        "eval",
-        2,
-    )
+    assert tiny_run(finished, mode="eval") == json.loads(first)
+    changes = {"eval.protocol": "sampled", "eval.pairs_per_class": 3, "eval.split": "train"}
+    sampled = tiny_run(finished, changes=changes, mode="eval", step=2)
     assert (sampled["step"], sampled["pairs"]) == (2, 12) and sampled["protocol"].startswith("sampled")
-    run(tiny(changes={"data.name": "willow", "data.root": "nowhere"}), finished, "export", 2)
+    tiny_run(finished, changes={"data.name": "willow", "data.root": "nowhere"}, mode="export", step=2)
     assert (finished / "export/model.safetensors").read_bytes() != weights
-
-
-def test_training_starts_from_an_export(finished, tmp_path, quick):
-    changes = {
-        "model.start_from": finished / "export",
-        "model.backbone.width": 48,
-        "train.rate": 0,
-        "train.backbone_rate": 0,
-    }
-    for steps in 2, 4:
-        run(tiny(changes=changes | {"train.steps": steps}), tmp_path / "next")
-    assert_identical(saved(tmp_path / "next", 4)["variables"], saved(finished, 4)["variables"])
 
 
 def test_the_qap_network_trains_without_labels_and_serves_the_solver(tmp_path):
     (tmp_path / "QAPLIB").mkdir()
     (tmp_path / "QAPLIB/toy3.dat").write_text("3  0 1 2 1 0 3 2 3 0  0 4 5 4 0 6 5 6 0")
     (tmp_path / "QAPLIB/toy3.sln").write_text("3 56  3 2 1")
-    results = run(tiny("qaplib", {"data.root": tmp_path, "train.steps": 60, "eval.seconds": 1}), tmp_path / "run")
+    results = tiny_run(tmp_path / "run", "qaplib", {"data.root": tmp_path, "train.steps": 60, "eval.seconds": 1})
     assert (results["metric"], results["per_class"]) == ("gap", {"toy": 0})
     assert logged(tmp_path / "run")[60] < min(0, logged(tmp_path / "run")[10])
     assert solve_qap(*read_qaplib(tmp_path / "QAPLIB/toy3.dat")[:2], seconds=0.5, model=tmp_path / "run").cost == 56
@@ -274,6 +205,8 @@ def test_the_qap_network_trains_without_labels_and_serves_the_solver(tmp_path):
         (["--config.train.steps", "many"], "must be a whole number"),
         (["--config.train.batch_size=3"], "does not divide"),
         (["--config.model.solver=best"], "must be one of transformer"),
+        (["--config=README.md"], "is not a config"),
+        (["--config.model.backbone.weights=mae_finetuned_vit_base.pth"], "Download https://dl.fbaipublicfiles.com/"),
         (["--config=spiar"], "shipped configs: chm_custom"),
         (["--config.data.name=spair", "--config.data.root=nowhere"], "Obtain it from"),
     ],
@@ -281,11 +214,3 @@ def test_the_qap_network_trains_without_labels_and_serves_the_solver(tmp_path):
 def test_bad_settings_get_one_message(flags, message, tmp_path, capsys):
     assert cli.main(["train", f"--workdir={tmp_path}", *tiny_flags(), *flags]) == 1
     assert message in capsys.readouterr().err
-
-
-def test_auroc_is_the_share_of_well_ordered_pairs():
-    rng = np.random.default_rng(0)
-    confidence, right = rng.integers(0, 5, 50), rng.random(50) < 0.6
-    assert auroc(confidence, right) == pytest.approx(
-        (1 + np.sign(confidence[right, None] - confidence[~right]).mean()) / 2
-    )

@@ -15,18 +15,20 @@ from gmtr_jax.hough.flow import Transfer
 from gmtr_jax.io.points import Points
 
 _GROWTH = 4  # of the padded lengths
-_SQUASHED = 0.5  # of its confidence is left to an answer from a whole panorama, whose cells are far apart
+_SQUASHED = 0.5  # the weight of an answer from a whole panorama, whose cells are far apart
+_WITNESSES = 6  # the side of a grid of extra points, whose mean confidence says how well two windows belong together
 
 
 class Job(NamedTuple):
     """Some of a pair's points, from one view of its source to one of its target."""
 
     answer: Answer  # which it improves
+    merits: np.ndarray  # of that answer's points so far
     source: Sight
     target: Sight
-    rows: np.ndarray
-    points: np.ndarray  # those rows of the given points
-    weight: float  # of its confidence
+    rows: np.ndarray  # of the given points
+    points: np.ndarray  # these in the source's frame, followed by any witnesses
+    weight: float = 1.0
 
 
 def transfer_pairs(runner: Runner, items: Sequence[Item], pairs: Sequence[Pair]) -> list[Answer]:
@@ -57,37 +59,51 @@ def _jobs(answer: Answer, a: Opened, b: Opened, given: Points) -> Iterator[Job]:
     rows = visible(given)
     if not len(rows):
         return
-    (whole_a, *windows_a), (whole_b, *windows_b), points = a.sights, b.sights, given.xy[rows]
+    (whole_a, *windows_a), (whole_b, *windows_b), merits = a.sights, b.sights, np.zeros(len(given.xy))
     if not windows_a and not windows_b:
-        yield Job(answer, whole_a, whole_b, rows, points, 1.0)
+        yield Job(answer, merits, whole_a, whole_b, rows, whole_a.frame.to_model(given.xy[rows]))
         return
-    yield Job(answer, whole_a, whole_b, rows, points, _SQUASHED)
+
+    # A window that holds only a part of the object can be sure of a wrong place, such as the other hand.
+    steps = (np.arange(_WITNESSES, dtype=np.float32) + 0.5) * whole_a.frame.size / _WITNESSES
+    witnesses = np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2)
+
+    def job(source: Sight, target: Sight, own: np.ndarray, weight: float = 1.0) -> Job:
+        points = np.concatenate([source.frame.to_model(given.xy[own]), witnesses])
+        return Job(answer, merits, source, target, own, points, weight)
+
+    yield job(whole_a, whole_b, rows, _SQUASHED)
     sources = windows_a or [whole_a]
     centres = np.array([np.reshape(source.frame.box, (2, 2)).mean(0) for source in sources])
-    nearest = np.linalg.norm(points[:, None] - centres, axis=-1).argmin(1)
+    nearest = np.linalg.norm(given.xy[rows, None] - centres, axis=-1).argmin(1)
     for window in np.unique(nearest):
         for target in windows_b or [whole_b]:
-            yield Job(answer, sources[window], target, rows[nearest == window], points[nearest == window], 1.0)
+            yield job(sources[window], target, rows[nearest == window])
 
 
 def _run(runner: Runner, jobs: Sequence[Job]) -> None:
-    """Each point keeps the most confident of its jobs' answers."""
     encode(runner, [job.source for job in jobs], [job.target for job in jobs])
     as_target: Callable[..., Any] = _as_target if runner.module.two_encoders else _as_source
     by_length = collections.defaultdict(list)
     for job in jobs:
-        by_length[padded_length(len(job.rows), _GROWTH)].append(job)
+        by_length[padded_length(len(job.points), _GROWTH)].append(job)
     for length, alike in by_length.items():
         inputs = []
         for job in alike:
-            points, mask = padded(job.source.frame.to_model(job.points), length), np.arange(length) < len(job.rows)
+            points, mask = padded(job.points, length), np.arange(length) < len(job.points)
             inputs.append((job.source.encodings[_as_source], job.target.encodings[as_target], points, mask))
         for job, found in zip(alike, jax.device_get(runner.each(_transfer, inputs, transfers_at_once())), strict=True):
-            places = job.target.frame.to_image(found.points[: len(job.rows)])
-            confidence = job.weight * found.confidence[: len(job.rows)].clip(0, 1)
-            better = confidence >= job.answer.confidence[job.rows]
-            job.answer.points[job.rows[better]] = places[better]
-            job.answer.confidence[job.rows[better]] = confidence[better]
+            _keep_the_better(job, found)
+
+
+def _keep_the_better(job: Job, found: Transfer) -> None:
+    count = len(job.rows)
+    confidence, witnesses = found.confidence[:count].clip(0, 1), found.confidence[count : len(job.points)]
+    merits = job.weight * confidence * (witnesses.mean() if len(witnesses) else 1)
+    better = merits >= job.merits[job.rows]
+    rows = job.rows[better]
+    job.answer.points[rows] = job.target.frame.to_image(found.points[:count])[better]
+    job.answer.confidence[rows], job.merits[rows] = confidence[better], merits[better]
 
 
 def _as_source(module: Any, images: jax.Array) -> Any:

@@ -7,6 +7,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from gmtr_jax.backbones.base import Compute
 from gmtr_jax.config.defaults import default_settings
 from gmtr_jax.config.experiment import Experiment
 from gmtr_jax.errors import InputError
+from gmtr_jax.files import in_bucket
 from gmtr_jax.hardware import Runtime, choose_compute
 from gmtr_jax.models.family import Family, Step, Variables
 from gmtr_jax.models.registry import FAMILIES, name_of
@@ -165,7 +167,8 @@ def _survives_a_checkpoint(state: State, devices: Devices, folder: epath.Path) -
 @contextlib.contextmanager
 def _scratch(parent: str | None) -> Iterator[epath.Path | None]:
     """A new folder that every host sees, or None."""
-    top = epath.Path(parent or tempfile.gettempdir()).expanduser().resolve()
+    parent = parent or tempfile.gettempdir()
+    top = epath.Path(parent if in_bucket(parent) else Path(parent).expanduser().absolute())
     folder = top / f"gmtr-check-{from_chief(secrets.randbelow(2**31))}"
     if is_chief():
         folder.mkdir(parents=True)

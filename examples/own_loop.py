@@ -1,0 +1,57 @@
+"""GMTR's solver in your own optax loop: it learns to match graphs from their nodes' features and places.
+
+python examples/own_loop.py
+"""
+
+import jax
+import numpy as np
+import optax
+
+from gmtr_jax import nn, ops
+
+MAX_NODES, CHANNELS, BATCH_SIZE, STEPS = 8, 8, 8, 100
+
+
+def random_batch(rng: np.random.Generator) -> tuple[np.ndarray, nn.Graph, np.ndarray]:
+    """Graphs of 5 to 8 nodes, each with a shuffled and noisy copy, and the true matchings."""
+    features, points = [], []
+    truth = np.zeros((BATCH_SIZE, MAX_NODES, MAX_NODES), bool)
+    for pair in range(BATCH_SIZE):
+        n = int(rng.integers(5, MAX_NODES + 1))
+        own, places, order = rng.normal(size=(n, CHANNELS)), rng.random((n, 2)), rng.permutation(n)
+        features.append([own, own[order] + rng.normal(0, 0.5, own.shape)])
+        points.append([places, places[order] + rng.normal(0, 0.02, places.shape)])
+        truth[pair, order, np.arange(n)] = True
+    return *nn.pad_pairs(features, points, max_nodes=MAX_NODES), truth
+
+
+def main() -> float:
+    rng, model, optimiser = np.random.default_rng(0), nn.GraphMatcher(), optax.adam(1e-2)
+    features, graphs, _ = random_batch(rng)
+    variables = jax.jit(model.init)(jax.random.key(0), features, graphs)
+    moments = optimiser.init(variables)
+
+    @jax.jit
+    def step(
+        variables: dict, moments: optax.OptState, features: jax.Array, graphs: nn.Graph, truth: jax.Array
+    ) -> tuple:
+        def loss(variables: dict) -> tuple[jax.Array, jax.Array]:
+            matching = model.apply(variables, features, graphs)
+            return nn.permutation_loss(matching.log_probs, truth, graphs.mask[:, 0], graphs.mask[:, 1]), matching.probs
+
+        gradients, probs = jax.grad(loss, has_aux=True)(variables)
+        updates, moments = optimiser.update(gradients, moments)
+        return optax.apply_updates(variables, updates), moments, probs
+
+    for number in range(1, STEPS + 1):
+        features, graphs, truth = random_batch(rng)
+        variables, moments, probs = step(variables, moments, features, graphs, truth)
+        partners = ops.hungarian(probs, graphs.mask[:, 0], graphs.mask[:, 1])
+        accuracy = (partners == truth.argmax(-1))[graphs.mask[:, 0]].mean()  # on pairs that it had not seen
+        if number == 1 or number % 20 == 0:
+            print(f"Step {number}: {accuracy:.0%} of the nodes right")
+    return accuracy
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The programs in examples/ do what they say."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def main_of(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+
+
+def test_own_loop(capsys):
+    accuracy = main_of("own_loop")()
+    at_first = int(capsys.readouterr().out.split("%")[0].split()[-1]) / 100
+    assert accuracy > 0.9 > at_first
+
+
+@pytest.mark.optimised
+def test_own_modules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main_of("own_modules")() > 60
+    assert (tmp_path / "runs/own_modules/export/model.stablehlo").stat().st_size
+
+
+@pytest.mark.optimised
+def test_many_pairs(downloaded):
+    downloaded("facebook/dinov2-small")
+    assert main_of("many_pairs")() == 1
