@@ -31,8 +31,12 @@ def pad_pairs(
     nodes = points if features is None else features
     if nodes is None or (points is None and edges is None):
         raise InputError("Give points, or features and edges.")
+    if not len(nodes):
+        raise InputError("Give at least one pair of graphs.")
+    if edges is None and max_edges is not None:
+        raise InputError("max_edges is for given edges. The room for a triangulation follows from max_nodes.")
     for name, given in {"features": features, "points": points, "edges": edges}.items():
-        if given is not None and (len(given) != len(nodes) or {len(pair) for pair in given} != {2}):
+        if given is not None and (len(given) != len(nodes) or not all(map(_is_two_arrays, given))):
             raise InputError(f"{name} must have two arrays for each of the {len(nodes)} pairs.")
     counts = np.array([[np.shape(x)[0] for x in pair] for pair in nodes])
     length = int(counts.max()) if max_nodes is None else max_nodes
@@ -52,6 +56,10 @@ def pad_pairs(
     else:
         graphs = Graph(places, mask, *_pad_edges(edges, counts, length, max_edges), np.ones(counts.shape, np.float32))
     return None if features is None else _pad_features(features, length), graphs
+
+
+def _is_two_arrays(pair: Any) -> bool:
+    return np.iterable(pair) and [np.iterable(side) for side in pair] == [True, True]
 
 
 def _pad_features(features: Pairs, length: int) -> Any:
