@@ -27,10 +27,11 @@ class Attention(Layers):
     heads: int
 
     @nn.nowrap
-    def attention(self, tokens: Array, askers: slice) -> Array:
+    def attention(self, tokens: Array, queries: slice) -> Array:
+        """The new values of the tokens that are queries. All tokens are keys."""
         width = tokens.shape[-1]
         q, k, v = jnp.split(self.dense("attn.qkv", 3 * width, self.layer_norm("norm1", tokens)), 3, -1)
-        return tokens[:, askers] + self.dense("attn.proj", width, attend(q[:, askers], k, v, self.heads))
+        return tokens[:, queries] + self.dense("attn.proj", width, attend(q[:, queries], k, v, self.heads))
 
 
 class Block(Attention):

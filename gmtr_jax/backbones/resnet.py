@@ -32,10 +32,12 @@ class Residual(Layers):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         width, stride = self.width, self.stride
-        convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        convs = [(width, 3, stride), (width, 3, 1)]  # channels, kernel size and stride
+        if self.bottleneck:
+            convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         y = x
-        for i, (out, size, step) in enumerate(convs if self.bottleneck else [(width, 3, stride), (width, 3, 1)], 1):
-            y = self.conv_norm(f"conv{i}", f"bn{i}", out, size, nn.relu(y) if i > 1 else y, step)
+        for i, (channels, size, step) in enumerate(convs, 1):
+            y = self.conv_norm(f"conv{i}", f"bn{i}", channels, size, nn.relu(y) if i > 1 else y, step)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
             x = self.conv_norm("downsample.0", "downsample.1", y.shape[-1], 1, x, stride)
         return nn.relu(x + y)
@@ -50,11 +52,11 @@ class Body(Layers):
         x = max_pool(nn.relu(self.conv_norm("conv1", "bn1", spec.width, 7, pixels, 2)), 3)
         for stage, count in enumerate(spec.blocks[: spec.stages]):
             for index in range(count):
-                stride = 2 if stage and not index else 1
-                x = self.block(Residual, f"layer{stage + 1}.{index}", spec.width << stage, stride, spec.bottleneck)(x)
-                if not index:
+                stride = 2 if stage > 0 and index == 0 else 1
+                x = self.block(Residual, f"layer{stage + 1}.{index}", spec.width * 2**stage, stride, spec.bottleneck)(x)
+                if index == 0:
                     first = x
-        total_stride = _STEM_STRIDE << stage
+        total_stride = _STEM_STRIDE * 2**stage
         return FeatureMaps(FeatureMap(first, total_stride), FeatureMap(x, total_stride), global_max_pool(x))
 
 

@@ -54,7 +54,8 @@ class Tap(NamedTuple):
 
 def last_two(taps: list[Tap]) -> tuple[Tap, Tap]:
     """The taps of the last two blocks; of the same one, if there is only one."""
-    return taps[-2 if len(taps) > 1 else -1], taps[-1]
+    last = taps[-1]
+    return (taps[-2] if len(taps) > 1 else last), last
 
 
 class Block(Layers):

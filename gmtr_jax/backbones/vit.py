@@ -79,8 +79,10 @@ def _parameters(weights: Pretrained, spec: ViTSpec, image_size: int) -> dict[str
         return {"scale": weights.take(f"{name}.weight", (width,)), "bias": weights.take(f"{name}.bias", (width,))}
 
     def block(name: str) -> dict[str, Any]:
-        fused = f"{name}.attn.qkv.weight" in weights
-        parts = [dense(f"{name}.attn.{part}", width, len(part) * width) for part in (["qkv"] if fused else "qkv")]
+        if f"{name}.attn.qkv.weight" in weights:
+            parts = [dense(f"{name}.attn.qkv", width, 3 * width)]
+        else:
+            parts = [dense(f"{name}.attn.{part}", width, width) for part in ("q", "k", "v")]
         return {
             "norm1": norm(f"{name}.norm1"),
             "qkv": {key: np.concatenate([part[key] for part in parts], -1) for key in parts[0]},

@@ -38,6 +38,7 @@ class Block(Scaled):
     def __call__(self, x: Array) -> Array:
         batch, rows, cols, width = x.shape
         qkv = self.dense("attn.qkv", 3 * width, self.layer_norm("norm1", x)).astype(jnp.float32)
+        # Each is [batch, heads, channels, tokens]: here the channels attend to one another.
         q, k, v = qkv.reshape(batch, rows * cols, 3, self.heads, -1).transpose(2, 0, 3, 4, 1)
         temperature = self.param("attn.temperature", nn.initializers.ones, (self.heads, 1, 1))
         mixed = nn.softmax(unit(q) @ unit(k).mT * temperature) @ v
@@ -77,7 +78,7 @@ class Body(Layers):
     def __call__(self, x: Array) -> FeatureMaps:
         spec = self.spec
         for index in range(4):
-            name, width = f"patch_embed.proj.{2 * index}", spec.width >> (3 - index)
+            name, width = f"patch_embed.proj.{2 * index}", spec.width // 2 ** (3 - index)
             x = self.conv_norm(f"{name}.0", f"{name}.1", width, 3, gelu(x) if index else x, 2)
         batch, rows, cols, width = x.shape
         position = self.conv("pos_embed.token_projection", width, 1, jnp.asarray(_position_code(rows, cols)))

@@ -56,7 +56,7 @@ class KoopmansBeckmann:
 
     def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
         self.a, self.b = _numbers(a, "a"), _numbers(b, "b")
-        if self.a.ndim != 2 or {*self.a.shape} != {len(self.a)} or self.a.shape != self.b.shape:
+        if self.a.ndim != 2 or self.a.shape[0] != self.a.shape[1] or self.a.shape != self.b.shape:
             raise InputError(f"a and b must be square and of one size, not {self.a.shape} and {self.b.shape}.")
         if len(self.a) > MAX_SIZE:
             raise InputError(f"The problem has size {len(self.a)}; the limit is {MAX_SIZE}.")
@@ -76,6 +76,7 @@ class KoopmansBeckmann:
         linear, a, b = map(np.asarray, self.on_device(n))
         nodes = -linear - (np.outer(a.sum(1), b.sum(1)) + np.outer(a.sum(0), b.sum(0))) / n
         a, b = a + a.T, b + b.T
+        # Row i's `count` lightest links go with column a's `count` longest, and its heaviest with the shortest.
         ranks = np.stack([np.arange(count), -1 - np.arange(count)]) % n
         j, k = np.argsort(a)[:, None, ranks, None], np.argsort(-b)[None, :, ranks[:, None]]
         index = np.arange(n).reshape(n, 1, 1, 1)
@@ -124,6 +125,7 @@ class Lawler:
         for i in range(n1):  # in slices, to spare memory
             pairs[i, :n2, :n1, :n2] = scale * (matrix[i] - middle + matrix[:, :, i].transpose(2, 0, 1) - middle)
         linear = _padded(np.einsum("iaia->ia", pairs)[:n1, :n2] / 2, (length, length))
+        # No answer uses a row or a column twice. These einsums are writable views of such entries.
         np.einsum("iaib->iab", pairs)[:] = np.einsum("iaja->iaj", pairs)[:] = 0
         return GeneralCost(linear, pairs)
 

@@ -20,6 +20,8 @@ Starts = Callable[[np.random.Generator], Int[np.ndarray, " size"]]
 
 MOVES = 12  # of a chain, for each unit of the problem's size
 POPULATION = 12  # at least
+_ALIKE = 0.2  # permutations that differ in a smaller share of their rows compete for one place
+_PATIENCE = 4  # the population starts anew after this many failed offers a member
 
 
 class Solved(NamedTuple):
@@ -47,7 +49,8 @@ def _improve(
     real = None if square else (index[:, None] < shape[0]) & (index < shape[1])
 
     def chain(arguments: tuple[Array, Array]) -> tuple[Array, Array]:
-        return tabu_search(cost, arguments[0], shape.max(), moves, arguments[1], real)
+        start, tenure = arguments
+        return tabu_search(cost, start, shape.max(), moves, tenure, real)
 
     return jax.lax.map(chain, (starts, tenures)) if len(starts) == 1 else jax.vmap(chain)((starts, tenures))
 
@@ -62,11 +65,12 @@ def search(problem: Problem, seconds: float, rng: np.random.Generator, starts: S
     on_cpu = jax.default_backend() == "cpu"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, chains = (min(cores, 16), 1) if on_cpu else (1, min(512, 2**22 // length**2))
+    square = problem.shape[0] == problem.shape[1]
     arguments = jax.device_put((problem.on_device(length), np.array(problem.shape)))
 
     def improve(begin: np.ndarray, tenures: np.ndarray, moves: int) -> tuple[np.ndarray, np.ndarray]:
         whole = np.concatenate([begin, np.tile(np.arange(size, length), (chains, 1))], 1)
-        found, costs = jax.device_get(_improve(len({*problem.shape}) == 1, *arguments, whole, tenures, moves))
+        found, costs = jax.device_get(_improve(square, *arguments, whole, tenures, moves))
         return found[:, :size], costs
 
     improve(np.tile(np.arange(size), (chains, 1)), np.zeros(chains, int), 0)  # compiles
@@ -97,7 +101,7 @@ class _Population:
 
     def child(self, draw: Starts) -> np.ndarray:
         """Each row follows one of two parents where it can; the rest are placed at random."""
-        if self._failures > 4 * self.capacity:
+        if self._failures > _PATIENCE * self.capacity:
             self.members, self._costs, self._failures, self._newcomers = [], [], 0, self.capacity
         if self._newcomers > 0 or len(self.members) < 2:
             self._newcomers -= 1
@@ -111,7 +115,7 @@ class _Population:
     def offer(self, permutation: np.ndarray, cost: float) -> bool:
         """It competes with the member that it resembles, or else with the worst. Returns whether it is a record."""
         apart = [(permutation != member).mean() for member in self.members]
-        if apart and min(apart) < 0.2:
+        if apart and min(apart) < _ALIKE:
             rival = int(np.argmin(apart))
         elif len(self.members) < self.capacity:
             rival = len(self.members)

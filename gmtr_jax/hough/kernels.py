@@ -66,10 +66,13 @@ class HoughLayer(nn.Module):
             return jnp.abs(jax.random.normal(key, shape)) / 1000 * (sizes if six else 1)
 
         def initial_bias(key: Array, shape: tuple[int, ...]) -> Array:
-            return jax.random.uniform(key, shape, minval=-bound, maxval=bound) * (six or not full)
+            if full and not six:
+                return jnp.zeros(shape)
+            return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
 
         weights = self.param("weights", initial_weights, (self.channels, len(x), len(sizes)))
         bias = self.param("bias", initial_bias, (self.channels,))
         kernels, x = expand_kernel(weights, classes).astype(self.compute.dtype), x.astype(self.compute.dtype)
         convolve = folded_form if self.compute.direct_hough else hough_conv
-        return jnp.stack([sum(map(convolve, x, row), bias[c]) for c, row in enumerate(kernels)])
+        outputs = [sum(map(convolve, x, by_input), start=bias[channel]) for channel, by_input in enumerate(kernels)]
+        return jnp.stack(outputs)

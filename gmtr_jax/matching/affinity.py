@@ -33,6 +33,7 @@ class GatedAffinity(nn.Module):
             return jnp.einsum("...ic,...jc->...ij", a.local * weights[..., None, :], b.local, precision="highest")
 
         def edge_differences(x: Array, graph: Graph) -> Array:
+            """From [points, others] to [others, edges], so a second call does the other graph."""
             sender, receiver = (jnp.take_along_axis(x, graph.edges[..., [end]], -2) for end in (0, 1))
             return (sender - receiver).mT
 
@@ -49,7 +50,11 @@ class CosineAffinity(nn.Module):
 
     def __call__(self, a: PointFeatures, b: PointFeatures, graph_a: Graph, graph_b: Graph) -> Affinities:
         cosine = jnp.einsum("...ic,...jc->...ij", unit(a.local), unit(b.local), precision="highest")
-        return Affinities(jnp.where(both(graph_a.mask, graph_b.mask), cosine, 0), cosine[..., :0, :0])
+        return without_edges(jnp.where(both(graph_a.mask, graph_b.mask), cosine, 0))
+
+
+def without_edges(nodes: Float[Array, "*batch n1 n2"]) -> Affinities:
+    return Affinities(nodes, edges=jnp.zeros((*nodes.shape[:-2], 0, 0), nodes.dtype))
 
 
 def both(rows: Array, cols: Array) -> Array:

@@ -13,6 +13,7 @@ from gmtr_jax.matching.losses import hamming_loss
 from gmtr_jax.ops.tabu import tabu_search
 
 CHAINS = 16
+_MOVES_PER_POINT = 6  # of each chain
 MARGIN = 1.0
 PERTURBATION = 10.0  # the authors' lambda of 80, over their batch of 8
 
@@ -50,11 +51,12 @@ def solve_discrete(affinities: Affinities, graph_a: Graph, graph_b: Graph) -> In
     def chain(number: Array) -> tuple[Array, Array]:
         draws = jax.vmap(lambda i: jax.random.uniform(jax.random.fold_in(jax.random.key(number), i)))(index)
         start = jnp.argsort(jnp.where(index < count, draws, 1), stable=True)
-        return tabu_search(cost, start, count, 6 * count, count, real)
+        return tabu_search(cost, start, count, _MOVES_PER_POINT * count, count, real)
 
     found, costs = jax.vmap(chain)(jnp.arange(CHAINS))
     best = found[costs.argmin()]
-    return jnp.full(n, -1).at[order_a].set(jnp.where(real[index, best], order_b[best], -1))[:n1]
+    partners = jnp.where(real[index, best], order_b[best], -1)  # in the packed order of the first graph
+    return jnp.full(n, -1).at[order_a].set(partners)[:n1]
 
 
 def total_affinity(affinities: Affinities, graph_a: Graph, graph_b: Graph, partners: Int[Array, " n1"]) -> Array:

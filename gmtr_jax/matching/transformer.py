@@ -66,4 +66,7 @@ class TransformerSolver(NetworkSolver):
 
     @nn.nowrap
     def layer(self, index: int) -> nn.Module:
-        return TransformerLayer(1 if index < 3 else 2, index < 3, self.edge_on_key, name=f"layer{index}")
+        last = index == 3
+        return TransformerLayer(
+            heads=2 if last else 1, normalise=not last, edge_on_key=self.edge_on_key, name=f"layer{index}"
+        )

@@ -82,8 +82,10 @@ class AlignmentSolver(nn.Module):
             scores, log_probs, _ = match(moved, _REACH)
             return moved, _mean_score(scores, log_probs)
 
-        fits, quality = jax.vmap(align)(jnp.concatenate([jnp.outer(_TURNS, x), jnp.outer(_TURNS, -x.conj())]))
-        rigid = fits[(quality - _MIRROR_COST * np.repeat([0, 1], len(_TURNS))).argmax()]
+        starts = jnp.concatenate([jnp.outer(_TURNS, x), jnp.outer(_TURNS, -x.conj())])
+        mirrored = np.arange(len(starts)) >= len(_TURNS)
+        fits, quality = jax.vmap(align)(starts)
+        rigid = fits[(quality - _MIRROR_COST * mirrored).argmax()]
 
         # Then each point follows what its neighbours still lack, at the scale of the points' spacing.
         reach = jnp.minimum(_REACH, _SPACING / jnp.sqrt(count.clip(1)))

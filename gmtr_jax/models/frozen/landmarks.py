@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from gmtr_jax.backbones.base import PointFeatures
-from gmtr_jax.matching.affinity import Affinities
+from gmtr_jax.matching.affinity import Affinities, without_edges
 from gmtr_jax.matching.graph import Graph
 from gmtr_jax.matching.solver import Solution
 from gmtr_jax.models.frozen.adapter import SHARPNESS
@@ -34,8 +34,7 @@ class LandmarkAffinity(nn.Module):
             one_to_one(jnp.exp(self.log_odds(x.local, graph.mask) + _DOUBT))
             for x, graph in ((a, graph_a), (b, graph_b))
         )
-        chance = jnp.matmul(first.mT, second, precision="highest")
-        return Affinities(chance, chance[..., :0, :0])
+        return without_edges(jnp.matmul(first.mT, second, precision="highest"))
 
     def log_odds(
         self, local: Float[Array, "*batch n width"], mask: Bool[Array, "*batch n"]

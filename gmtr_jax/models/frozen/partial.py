@@ -33,7 +33,8 @@ class PartialSolver(nn.Module):
         logits = jnp.where(valid, SHARPNESS * affinities.nodes, -jnp.inf)
 
         def choice(logits: Array) -> Array:
-            return nn.log_softmax(jnp.pad(logits, [(0, 0), (0, 1)]))[:, :-1]
+            with_none = jnp.pad(logits, [(0, 0), (0, 1)])  # a last column of zeros
+            return nn.log_softmax(with_none)[:, :-1]
 
         gain = nn.relu(affinities.nodes)
         return Solution(choice(logits) + choice(logits.T).T, scores=gain, worthwhile=gain > 0)
