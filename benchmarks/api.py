@@ -14,10 +14,11 @@ from PIL import Image
 
 import gmtr_jax
 from benchmarks.timing import command, heading, milliseconds, row
-from gmtr_jax.api.model import Model
-from gmtr_jax.config.loading import load_config
+from gmtr_jax.api.calls import Model
 from gmtr_jax.data.creatures import draw_creature
-from gmtr_jax.models import load_backbone, random_variables
+from gmtr_jax.hardware import images_at_once
+from gmtr_jax.io.weights import load_backbone
+from gmtr_jax.training.resolve import without_workdir
 
 RNG = np.random.default_rng(0)
 COUNTS, USUAL, HUGE = (5, 50, 500), (1024, 768), (8660, 5774)
@@ -32,22 +33,40 @@ def photos(folder: Path, size: tuple[int, int], count: int) -> list[Path]:
 
 
 def random_model(name: str) -> Model:
-    settings = load_config(name)[1].model
-    load_backbone(settings)  # for its sizes
-    return Model(settings, jax.jit(functools.partial(random_variables, settings))(jax.random.key(0)))
+    family, _ = without_workdir(name, {}).model.with_pretrained(load_backbone)  # for its sizes
+    return Model(family, jax.jit(family.init)(jax.random.key(0)))
+
+
+def single(function: Any, model: Model | None, a: Any, points_a: np.ndarray, b: Any, points_b: np.ndarray) -> object:
+    return function(a, points_a, b, points_b, model) if function is gmtr_jax.match else function(a, points_a, b, model)
 
 
 def calls(
-    label: str, function: Any, model: Model | None, new: Iterator[Path], size: tuple[int, int], known: bool = False
+    label: str, function: Any, model: Model | None, new: Iterator[Path], size: tuple[int, int], first: Any = None
 ) -> None:
-    """One row. With `known`, the first photo stays the same."""
-    first = next(new)
+    """One row. The first photo is new each time too, unless it is given."""
 
     def call(a: np.ndarray, b: np.ndarray) -> object:
-        second = (next(new), b) if function is gmtr_jax.match else (next(new),)
-        return function(first if known else next(new), a, *second, model)
+        return single(function, model, next(new) if first is None else first, a, next(new), b)
 
     row(label, *(milliseconds(functools.partial(call, *RNG.uniform(0, size, (2, n, 2))), 0) for n in COUNTS))
+
+
+def many_pairs(function: Any, for_pairs: Any, new: Iterator[Path]) -> None:
+    """Two rows, for all pairs of as many new photos as the device encodes at once."""
+    count = images_at_once()
+    pairs = list(itertools.combinations(range(count), 2))
+
+    def together(points: np.ndarray) -> object:
+        return for_pairs(list(itertools.islice(new, count)), list(points), pairs)
+
+    def in_a_loop(points: np.ndarray) -> object:
+        images = list(itertools.islice(new, count))
+        return [single(function, None, images[i], points[i], images[j], points[j]) for i, j in pairs]
+
+    for name, call in (for_pairs.__name__, together), (f"a loop of {function.__name__}", in_a_loop):
+        times = [milliseconds(functools.partial(call, RNG.uniform(0, USUAL, (count, n, 2))), 0) for n in COUNTS]
+        row(f"{name}, each of the {len(pairs)} pairs of {count} photos", *(time / len(pairs) for time in times))
 
 
 def searches() -> None:
@@ -61,15 +80,20 @@ def searches() -> None:
 
 
 def main(folder: Path) -> None:
-    usual, match, transfer = itertools.cycle(photos(folder, USUAL, 20)), gmtr_jax.match, gmtr_jax.transfer
+    usual = itertools.cycle(photos(folder, USUAL, 20 + images_at_once()))
+    match, transfer = gmtr_jax.match, gmtr_jax.transfer
     heading("The API, warm, in ms", "Call", *(f"{n} points" for n in COUNTS))
     calls("match", match, None, usual, USUAL)
     calls("match, 50-megapixel photos", match, None, itertools.cycle(photos(folder, HUGE, 17)), HUGE)
     calls("transfer", transfer, None, usual, USUAL)
-    calls("transfer, from a photo it has seen", transfer, None, usual, USUAL, known=True)
+    calls("transfer, from a photo it has seen", transfer, None, usual, USUAL, first=next(usual))
+    for call, for_pairs in (match, gmtr_jax.match_pairs), (transfer, gmtr_jax.transfer_pairs):
+        encoded = gmtr_jax.default_model(call.__name__).encode(next(usual))
+        calls(f"{call.__name__}, from an encoded photo", call, None, usual, USUAL, first=encoded)
+        many_pairs(call, for_pairs, usual)
     for name in "spair", "match_best", "partial_best", "chm_willow", "transfer_best":
         model = random_model(name)
-        function = match if model.settings.name == "matcher" else transfer
+        function = match if model.family.PROBLEM == "matching" else transfer
         calls(f"{function.__name__}, with the model of {name}", function, model, usual, USUAL)
     searches()
 

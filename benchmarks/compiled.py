@@ -6,15 +6,13 @@ It needs the `cuda` or `cuda12` extra installed, and runs nothing.
 import re
 import sys
 from collections.abc import Iterator
-from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 
-from benchmarks.programs import programs, size
+from benchmarks.programs import programs, size, tracing_for, with_random_weights
 from benchmarks.timing import row
-from gmtr_jax.config.loading import load_config
 from gmtr_jax.training.sharding import Devices
 
 H100 = """
@@ -50,8 +48,8 @@ def main(sources: list[str]) -> None:
     row(f"Config, JAX {jax.__version__}", "Program", "Kernels", "GB read and written")
     row(*["---"] * 4)
     for source in sources:
-        with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-            steps = programs(load_config(source)[1], devices, "cuda")
+        with tracing_for("cuda"):
+            steps = programs(with_random_weights(source, {}), devices, "cuda")
             lowered = {name: steps[name][0].lower(*steps[name][1]) for name in ("train", "inference")}
         for name, program in lowered.items():
             compiled = program.compile({"xla_gpu_enable_triton_gemm": False})  # only timing can choose Triton's tiles

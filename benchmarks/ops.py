@@ -9,8 +9,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.signal import fftconvolve
 
 from benchmarks.timing import heading, milliseconds, peer, row
-from gmtr_jax import config, ops
-from gmtr_jax.models import build_model, load_backbone
+from gmtr_jax import nn, ops
+from gmtr_jax.hardware import Runtime, choose_compute
 
 RNG = np.random.default_rng(0)
 
@@ -47,10 +47,7 @@ def convolution(grid: tuple[int, ...], window: tuple[int, ...]) -> None:
 
 def backbone(transformers: Any, torch: Any) -> None:
     images, points = RNG.integers(0, 256, (8, 224, 224, 3), np.uint8), RNG.uniform(0, 224, (8, 10, 2))
-    settings = config.matching("").model
-    settings.backbone.update(weights="", width=384, heads=6)
-    load_backbone(settings)
-    model, peers = build_model(settings).backbone, []
+    model, peers = nn.QueryTrans(nn.ViTSpec(width=384, heads=6), choose_compute(Runtime())), []
     variables, apply = jax.jit(model.init)(jax.random.key(0), images, points), jax.jit(model.apply)
     if transformers and torch:
         vit = transformers.ViTModel(

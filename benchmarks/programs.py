@@ -1,55 +1,64 @@
 """A config's training and evaluation steps on shapes alone, so that they lower for hardware that is not here."""
 
 import collections
+import contextlib
 import functools
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from gmtr_jax.matching.graph import build_graph
-from gmtr_jax.models import build_model, load_backbone
-from gmtr_jax.training.matching_task import MatchingBatch, MatchingTask
+from gmtr_jax.config.experiment import Experiment
+from gmtr_jax.config.loading import Flags
+from gmtr_jax.hardware import choose_compute
+from gmtr_jax.ops.sinkhorn import _sinkhorn
+from gmtr_jax.training.matching_task import MatchingTask
+from gmtr_jax.training.resolve import without_workdir
 from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import initial_state, make_train_step
-from gmtr_jax.training.transfer_task import Points, TransferBatch, TransferTask
+from gmtr_jax.training.transfer_task import TransferTask
 
 POINTS = 20
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\[([\d,]*)\]")
 
 
-def random_task(config: ConfigDict, devices: Devices) -> MatchingTask | TransferTask:
-    """The config's task, with random weights."""
-    config.model.backbone.weights = ""
-    load_backbone(config.model)
-    return (MatchingTask if config.model.name == "matcher" else TransferTask)(config, devices)
+def with_random_weights(config: str, flags: Flags) -> Experiment:
+    return without_workdir(config, {**flags, "model.backbone.weights": ""})
 
 
-def random_batch(model: ConfigDict, pairs: int) -> MatchingBatch | TransferBatch:
-    """Pairs of 3 to 20 points."""
-    rng, side, length = np.random.default_rng(0), model.image_size, POINTS
-    images = rng.integers(0, 256, (pairs, 2, side, side, 3), np.uint8)
-    points = rng.uniform(0, side, (pairs, 2, length, 2)).astype(np.float32)
-    mask = np.arange(length) < rng.integers(3, POINTS + 1, (pairs, 1))
-    if model.name != "matcher":
-        return TransferBatch(images, Points(points[:, 0], points[:, 1], mask))
-    partners = np.where(mask, np.arange(length, dtype=np.int32), -1)
-    return MatchingBatch(images, build_graph(points, np.stack([mask, mask], 1)), partners)
+def make_task(experiment: Experiment, devices: Devices, platform: str | None = None) -> MatchingTask | TransferTask:
+    """With the arithmetic that suits `platform`, by default this machine's."""
+    task = (MatchingTask if experiment.model.PROBLEM == "matching" else TransferTask)(experiment, devices)
+    task.compute = choose_compute(experiment.runtime, devices.count, platform)
+    return task
 
 
-def inference(model: Any, batch: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The jitted model, and what it takes of a batch after its variables."""
-    if isinstance(batch, MatchingBatch):
-        return jax.jit(lambda *inputs: model.apply(*inputs).solution), (batch.images, batch.graphs)
-    return jax.jit(model.apply), (batch.images, batch.points.sources, batch.points.mask)
+def inference(task: MatchingTask | TransferTask) -> Any:
+    """The jitted model. After its variables, it takes its family's `inputs`."""
+    if isinstance(task, MatchingTask):
+        return jax.jit(lambda *inputs: task.module.apply(*inputs).solution)
+    return jax.jit(task.module.apply)
 
 
-def programs(config: ConfigDict, devices: Devices, platform: str) -> dict[str, tuple[Any, tuple[Any, ...]]]:
-    """Each jitted function that a run calls, with its arguments as sharded shapes."""
+@contextlib.contextmanager
+def tracing_for(platform: str) -> Iterator[None]:
+    """Sinkhorn chooses its form by `jax.default_backend()` as it is traced, and `jit` remembers that trace."""
+    sinkhorn: Any = _sinkhorn
+    sinkhorn.clear_cache()
+    try:
+        with mock.patch.object(jax, "default_backend", lambda: "gpu" if platform == "cuda" else platform):
+            yield
+    finally:
+        sinkhorn.clear_cache()
+
+
+def programs(experiment: Experiment, devices: Devices, platform: str) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    """Each jitted function that a run calls, with its arguments as sharded shapes. Lower them within `tracing_for`."""
 
     def placed(tree: Any, sharding: Any, rows: int = 0) -> Any:
         def leaf(x: Any, own: Any) -> jax.ShapeDtypeStruct:
@@ -57,32 +66,31 @@ def programs(config: ConfigDict, devices: Devices, platform: str) -> dict[str, t
 
         return jax.tree.map(leaf, tree, jax.tree.broadcast(sharding, tree))
 
-    task = random_task(config, devices)
-    task.model = build_model(config.model, platform)
-    batch = placed(random_batch(config.model, 1), devices.by_example, config.train.batch_size)
-    state = jax.eval_shape(lambda: initial_state(config.model, 0, {}))
-    state = placed(state, devices.spread(state, config.train.shard_parameters))
-    first, rows, slots = (
-        placed(x, devices.by_example, config.train.batch_size)
-        for x in (
-            jax.tree.map(lambda x: x[:, 0], random_batch(config.model, 1)),
-            np.zeros((1, 2), np.int32),
-            np.zeros((1, 2, POINTS), np.int32),
-        )
-    )
+    def as_batch(one_row: Any) -> Any:
+        return placed(one_row, devices.by_example, experiment.train.batch_size)
+
+    task, model, rng = make_task(experiment, devices, platform), experiment.model, np.random.default_rng(0)
+    example = model.example(rng, 1, POINTS)
+    batch, first_images = as_batch(example), as_batch(jax.tree.map(lambda x: x[:, 0], example))
+    training_batch = as_batch(model.training_example(rng, 1, POINTS, experiment.settings))
+    rows, slots = as_batch((np.zeros((1, 2), np.int32), np.zeros((1, 2, POINTS), np.int32)))
+    state = jax.eval_shape(lambda: initial_state(model, 0, {}))
+    state = placed(state, devices.spread(state, experiment.train.shard_parameters))
     encode: Any
     answer: Any
     if isinstance(task, MatchingTask):
         encode, answer = functools.partial(task.encode, False), functools.partial(task.match, False)
-        images, pairs = (first.images, first.graphs), (rows, slots, batch.graphs)
+        images, pairs = (first_images.images, first_images.graphs), (rows, slots, batch.graphs)
     else:
         encode, answer = task.encode, task.transfer
-        images, pairs = first.images, (rows, batch.points.sources, batch.points.mask)
+        images, pairs = first_images.images, (rows, batch.sources, batch.mask)
     table = placed(jax.eval_shape(encode, state.variables, images), devices.replicated)
-    infer, inputs = inference(task.model, batch)
     return {
-        "inference": (infer, (state.variables, *inputs)),
-        "train": (jax.jit(make_train_step(task, config.train, devices), donate_argnums=0), (state, batch)),
+        "inference": (inference(task), (state.variables, *model.inputs(batch))),
+        "train": (
+            jax.jit(make_train_step(experiment, task.module, devices), donate_argnums=0),
+            (state, training_batch),
+        ),
         "encode": (devices.jit(encode), (state.variables, images)),
         "answer": (devices.jit(answer), (state.variables, table, pairs)),
     }

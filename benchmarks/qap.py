@@ -16,12 +16,12 @@ from scipy.optimize import quadratic_assignment
 
 import gmtr_jax
 from benchmarks.timing import heading, row
-from gmtr_jax import config
 from gmtr_jax.graphs.network import network_starts
 from gmtr_jax.graphs.problems import KoopmansBeckmann
 from gmtr_jax.graphs.qaplib import benchmark_instances
 from gmtr_jax.graphs.search import search
-from gmtr_jax.models import Variables, random_variables
+from gmtr_jax.models.family import Variables
+from gmtr_jax.training.resolve import without_workdir
 
 Method = Callable[[KoopmansBeckmann, float], float]
 
@@ -53,7 +53,7 @@ def started(variables: Variables | None, searching: bool, problem: KoopmansBeckm
 
 
 def main(args: argparse.Namespace) -> None:
-    defaults = config.qap()
+    defaults = without_workdir("qaplib", {})
     instances = [*benchmark_instances(Path(defaults.data.root), 100).items()][:: args.every]
     methods: dict[str, Method] = {}
     if "search" in args.methods:
@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> None:
     if "faq" in args.methods:
         methods["SciPy's FAQ, restarted"] = faq
     if "network" in args.methods:
-        untrained = jax.jit(lambda: random_variables(defaults.model, jax.random.key(0)))()
+        untrained = jax.jit(defaults.model.init)(jax.random.key(0))
         sources = {
             "trained network": gmtr_jax.load(args.model).variables,
             "untrained network": untrained,

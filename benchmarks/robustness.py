@@ -13,11 +13,10 @@ from PIL import Image
 
 import gmtr_jax
 from benchmarks.timing import heading, row
-from gmtr_jax import config
-from gmtr_jax.api.model import Model
+from gmtr_jax.api.calls import Model
 from gmtr_jax.data import catalogue
-from gmtr_jax.models import load_backbone
 from gmtr_jax.training.metrics import auroc
+from gmtr_jax.training.resolve import without_workdir
 
 PHOTOS = 7  # a class, first by name: few enough that a model remembers their encodings
 Posed = tuple[Image.Image, np.ndarray, np.ndarray]  # a photo, its points and their labels
@@ -55,13 +54,10 @@ CHANGES: dict[str, tuple[Change, Change]] = {
 
 
 def main(split: str) -> None:
-    defaults = config.training_free_matching("willow")
-    variables, plain = load_backbone(defaults.model), config.training_free_matching("willow").model
-    plain.update(defaults.model.to_dict() | {"geometry_weight": 0.0})
-    models, examples = (
-        [Model(x, variables) for x in (defaults.model, plain)],
-        catalogue.prepare(defaults.data, "willow").examples(split),
-    )
+    default = without_workdir("default_match", {})
+    features_alone = without_workdir("default_match", {"model.geometry_weight": 0})
+    models = [Model(default.model), Model(features_alone.model)]
+    examples = catalogue.prepare(default.data, "willow").examples(split)
     classes: dict[bytes, list[Posed]] = {}
     for x in (examples[i] for i in range(len(examples))):
         classes.setdefault(x["category"], []).append((Image.open(io.BytesIO(x["image"])), x["points"], np.arange(10)))
