@@ -6,9 +6,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 
-from gmtr_jax.backbones.base import FeatureMaps
+from gmtr_jax.backbones.base import FeatureMap, FeatureMaps
 from gmtr_jax.backbones.pretrained import Pretrained
 from gmtr_jax.hough import kernels
 from gmtr_jax.hough.correlation import correlate
@@ -25,27 +24,24 @@ class Given(nn.Module):
     """A backbone whose input is its features."""
 
     def __call__(self, features, train):
-        return FeatureMaps(None, features, None)
+        return FeatureMaps(None, FeatureMap(features, 16), None)
 
 
-def imported(ref, prefix, folder):
-    safetensors.numpy.save_file(
-        {k: np.array(x, order="C") for k, x in under(ref, prefix).items()}, folder / "x.safetensors"
-    )
-    return head_parameters(Pretrained(str(folder / "x.safetensors")))
+def imported(ref, prefix):
+    return head_parameters(Pretrained("the reference", under(ref, prefix), {}))
 
 
 @pytest.mark.parametrize("form", ["fft_form", "folded_form"])
 @pytest.mark.parametrize("kind", kernels.KINDS)
-def test_head(kind, form, tmp_path, monkeypatch):
+def test_head(kind, form, monkeypatch):
     monkeypatch.setattr(kernels, "hough_conv", getattr(FORMS, form))
     ref, model = load(f"chm/chm_head_{kind}"), CHMNet(Given(), None, ConvolutionalVoting(kind), 112)
-    params, mask = imported(ref, "param/", tmp_path), np.arange(6) < ref["num_points"][:, None]
+    params, mask = imported(ref, "param/"), np.arange(6) < ref["num_points"][:, None]
 
     def run(params, features):
         bound = model.bind({"params": params})
         source, target = bound.encode(features), bound.encode(ref["target_features"])
-        found = bound.locate(bound.field(source, target), ref["source_points"], mask).points
+        found = bound.transfer(source, target, ref["source_points"], mask).points
         outputs = found, bound.scores(source, target), correlate(source, target)
         return transfer_loss(found / 56, ref["target_points"] / 56, mask), outputs
 
@@ -55,7 +51,7 @@ def test_head(kind, form, tmp_path, monkeypatch):
     assert_relatively_close(points[mask], ref["predicted_points"][mask])
     assert_relatively_close(scores, ref["scores"])
     assert_relatively_close(gradients[1], ref["grad_source_features"])
-    assert_gradients_close(gradients[0], imported(ref, "grad/", tmp_path))
+    assert_gradients_close(gradients[0], imported(ref, "grad/"))
     for rank in 6, 4:
         layer = params["voting"][f"layer{rank}d"]
         kernel = kernels.expand_kernel(layer["weights"][0, 0], kernels.kernel_classes(kind, 5, rank))

@@ -12,10 +12,8 @@ from gmtr_jax.hough.flow import Transfer, cell_positions, soft_sample, transfer_
 from gmtr_jax.hough.kernels import HoughLayer, expand_kernel, kernel_classes
 from gmtr_jax.hough.pck import correct, reference_lengths
 from gmtr_jax.hough.voting import global_votes
-from gmtr_jax.models import build_model, load_backbone, random_variables
 from gmtr_jax.ops.hough_conv import folded_form
 from tests.reference import assert_close, assert_relatively_close
-from tests.tiny import tiny
 
 
 @pytest.mark.parametrize("form", [ops.hough_conv, folded_form], ids=["fft", "folded"])
@@ -79,12 +77,15 @@ def test_a_point_beyond_every_cell_takes_the_flow_of_the_nearest():
 
 @pytest.mark.parametrize(
     "changes",
-    [{"model.channels": 2}, {"model.voting": "global", "model.share_backbone": True}, {"model.voting": "none"}],
+    [
+        {"model.channels": 2},
+        {"model.voting": "global", "model.share_backbone": True},
+        {"model.voting": "none", "model.kernel_size": 5},
+    ],
 )
-def test_awkward_points_give_finite_gradients_and_padding_changes_nothing(changes):
-    settings = tiny("chm_quickstart", changes).model
-    load_backbone(settings)
-    model, variables = build_model(settings), jax.jit(lambda: random_variables(settings, jax.random.key(0)))()
+def test_awkward_points_give_finite_gradients_and_padding_changes_nothing(untrained, changes):
+    fresh = untrained("chm_quickstart", *changes.items())
+    model, variables = fresh.module, fresh.variables
     images = np.random.default_rng(3).integers(0, 256, (3, 2, 32, 32, 3), np.uint8)
     points = np.array([[[0, 0], [32, 32], [-40, 1e6]], [[5, 7], [0, 0], [0, 0]], np.zeros((3, 2))], np.float32)
     mask = np.array([[1, 1, 1], [1, 0, 0], [0, 0, 0]], bool)

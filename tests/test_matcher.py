@@ -94,12 +94,22 @@ AWKWARD = {
 }
 
 
+def assert_has_sinkhorns_mass(probs, n1, n2):
+    """The last of the 20 steps normalises the side with more points, so its bound is exact. The other has converged."""
+    assert not probs[n1:].any() and not probs[:, n2:].any()
+    rows, cols = probs[:n1].sum(1), probs[:, :n2].sum(0)
+    fewer, more = (cols, rows) if n1 > n2 else (rows, cols)
+    assert (more <= 1 + 1e-5).all()
+    np.testing.assert_allclose(fewer, 1, rtol=0, atol=1e-3)
+    assert probs.sum() == pytest.approx(min(n1, n2), abs=1e-5 if n1 == n2 else 1e-3)
+
+
 @pytest.mark.parametrize("first", AWKWARD)
 def test_outputs_and_gradients_are_finite(first):
     for second in AWKWARD.values():
         found = probs_loss_and_gradients(params(REFERENCE), padded_graphs([(AWKWARD[first], second)], 9))
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
-        assert found[0].sum() == pytest.approx(min(len(AWKWARD[first]), len(second)), abs=1)
+        assert_has_sinkhorns_mass(np.asarray(found[0]), len(AWKWARD[first]), len(second))
 
 
 def test_extreme_scores_give_finite_gradients():
@@ -153,8 +163,7 @@ def test_the_token_padding_for_cudnn_changes_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("length", [17, 530])
-def test_the_cpus_attention_is_xlas(length, monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def test_the_cpus_attention_is_xlas(length):
     q, k, v, probe = RNG.normal(size=(4, 2, length, 3, 8)).astype(np.float32)
     mask = RNG.random((2, 1, length, length - 3)) < 0.7
     found, expected = (

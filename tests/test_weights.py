@@ -3,20 +3,23 @@
 import functools
 import os
 import pickle
+import shutil
 import zipfile
 
 import flax.linen as nn
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from gmtr_jax import InputError, config
+from gmtr_jax import InputError
 from gmtr_jax.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Compute
 from gmtr_jax.backbones.batch_norm import BatchNorm
-from gmtr_jax.backbones.catalogue import load_network, make_network
+from gmtr_jax.backbones.catalogue import Backbone
 from gmtr_jax.backbones.transformer import Transformer
 from gmtr_jax.io.tensor_files import read_tensors
+from gmtr_jax.io.weights import load_backbone, read_weights
 from tests.reference import FIXTURES, assert_close, assert_relatively_close, load, under
 
 WEIGHTS = FIXTURES / "weights"
@@ -24,9 +27,8 @@ IMAGENET = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
 
 
 def network(name, source, size, **given):
-    settings = config.matching("").model.backbone.to_dict() | {"name": name, "weights": str(source), **given}
-    complete, variables = load_network(settings, size)
-    return make_network(complete, Compute()), variables
+    complete, variables = load_backbone(Backbone(name, str(source), **given), size)
+    return complete.network(Compute()), variables
 
 
 def photos(count, size):
@@ -68,7 +70,7 @@ def test_convolutional_networks_are_timms(name):
     for mode, fold in ("eval", False), ("eval", True), ("train", True):
         apply = functools.partial(model.clone(compute=Compute(fold_norms=fold)).apply, mutable="batch_stats")
         found, _ = jax.jit(apply, static_argnums=2)(variables, photos(2, 96), mode == "train")
-        for index, x in enumerate(found):
+        for index, x in enumerate(jax.tree.leaves(found)):
             assert_relatively_close(x, load("weights/convolutional_outputs")[f"{name}.{mode}.{index}"], mode)
 
 
@@ -79,10 +81,11 @@ def test_ceit_is_the_authors(tmp_path):
     )
     model, variables = network("ceit", tmp_path / "x.safetensors", 224, heads=2, **IMAGENET)
     found = jax.jit(model.apply)(variables, ref["image"].reshape(-1, 224, 224, 3))
-    for x, name in zip(found, ["grid_penultimate", "grid_last", "global"], strict=True):
+    for x, name in zip(jax.tree.leaves(found), ["grid_penultimate", "grid_last", "global"], strict=True):
         assert_close(x, ref[name].reshape(x.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -97,7 +100,7 @@ def test_ceit_is_the_authors(tmp_path):
 def test_published_weights_give_their_librarys_outputs(name, downloaded):
     model, variables = network("resnet" if "resnet" in name else "vit", downloaded(name), 224)
     maps = jax.jit(model.apply)(variables, photos(1, 224))
-    found = maps.summary if "resnet" in name else tokens(maps.summary, maps.last)[0, ::28]
+    found = maps.summary if "resnet" in name else tokens(maps.summary, maps.last.cells)[0, ::28]
     np.testing.assert_allclose(found, load("weights/published_outputs")[name.split("/")[1]], rtol=0, atol=1e-3)
 
 
@@ -138,6 +141,41 @@ def test_absent_and_damaged_files_are_named(tmp_path):
     (tmp_path / "cut.pth").write_bytes((WEIGHTS / "mae.pth").read_bytes()[:2000])
     with pytest.raises(InputError, match=r"cut\.pth is not a readable"):
         network("vit", tmp_path / "cut.pth", 12)
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A folder that stands in for every repository on Hugging Face. It starts with a ViT's JSON files alone."""
+
+    def download(repository, name):
+        if not (tmp_path / name).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return shutil.copytree(
+        WEIGHTS / "transformers_vit", tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+    )
+
+
+def test_a_repository_with_only_pytorchs_file_loads(repository):
+    shutil.copy(WEIGHTS / "transformers_vit.pt", repository / "pytorch_model.bin")
+    (found, variables), (expected, same) = (network("vit", x, 12) for x in ("owner/name", WEIGHTS / "transformers_vit"))
+    assert found.spec == expected.spec
+    jax.tree.map(np.testing.assert_array_equal, variables, same)
+
+
+def test_a_repository_without_weights_is_told_from_one_out_of_reach(repository, monkeypatch):
+    with pytest.raises(InputError, match=r"owner/name has no model\.safetensors and no pytorch_model\.bin"):
+        read_weights("owner/name")
+
+    def offline(*_):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    with pytest.raises(InputError, match=r"Could not get config\.json of owner/name"):
+        read_weights("owner/name")
 
 
 @pytest.mark.parametrize("train", [False, True])

@@ -1,0 +1,106 @@
+"""The default matcher's solver, on point sets with a planted map between them."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.linalg import orthogonal_procrustes
+from scipy.optimize import linear_sum_assignment
+
+from gmtr_jax.matching.affinity import Affinities, both
+from gmtr_jax.matching.graph import build_graph, sides
+from gmtr_jax.matching.model import decide
+from gmtr_jax.models.frozen.alignment import AlignmentSolver, _fit_similarity
+from tests.reference import assert_close
+
+PAIRS, POINTS = 20, 12
+
+
+@jax.jit
+def solve(nodes, graphs):
+    def one(nodes, a, b):
+        return AlignmentSolver().apply({}, Affinities(jax.numpy.where(both(a.mask, b.mask), nodes, 0), None), a, b)
+
+    return jax.vmap(one)(nodes, *sides(graphs))
+
+
+def as_points(z):
+    return np.stack([z.real, z.imag], -1)
+
+
+def planted(move):
+    """Points as complex numbers, a pair's two sets in any order, and features that alone get about half right."""
+    rng = np.random.default_rng(0)
+    places = [rng.permutation(25)[:POINTS] for _ in range(PAIRS)]  # of a 5 x 5 grid, so that none coincide
+    x = (np.mod(places, 5) + 1j * np.floor_divide(places, 5) - (2 + 2j)) / 2
+    x += rng.normal(0, 0.05, (*x.shape, 2)) @ [1, 1j]
+    order = rng.permutation(POINTS)
+    nodes = 0.5 + 0.08 * (np.eye(POINTS) + rng.normal(0, 0.7, (PAIRS, POINTS, POINTS)))
+    points = 100 + 50 * as_points(np.stack([x, move(x)[:, order]], 1))
+    return np.float32(nodes[..., order]), points, np.argsort(order)
+
+
+def answers(nodes, points, mask=None, aspect=1.0):
+    graphs = build_graph(points, np.ones(points.shape[:-1], bool) if mask is None else mask, aspect)
+    solution = jax.device_get(solve(nodes, graphs))
+    return np.exp(solution.log_probs), *decide(solution, graphs.mask)
+
+
+MOVES = {
+    "shift and scale": lambda z: 3 * z + (5 - 2j),
+    "turn left": lambda z: z * np.exp(1.2j),
+    "turn right": lambda z: z * np.exp(-0.7j),
+    "mirror": lambda z: -z.conj() * np.exp(0.3j),
+    "bend": lambda z: z + 0.35j * z.real**2,
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_it_finds_a_planted_map_where_the_features_alone_do_not(move):
+    nodes, points, truth = planted(MOVES[move])
+    alone = np.array([linear_sum_assignment(x, maximize=True)[1] for x in nodes])
+    assert (alone == truth).mean() < 0.6
+    assert (answers(nodes, points)[1] == truth).mean() > 0.98
+
+
+def test_it_is_less_sure_where_no_map_fits():
+    nodes, points, _ = planted(MOVES["turn left"])
+    strangers = np.stack([points[:, 0], np.roll(points[:, 1], 1, 0)], 1)
+    assert (answers(nodes, points)[2].mean(1) > answers(nodes, strangers)[2].mean(1)).mean() >= 0.9
+
+
+def test_the_frame_of_either_image_changes_nothing():
+    nodes, points, _ = planted(MOVES["bend"])
+    squashed = points * [[[1 / 2, 1]], [[3, 3]]] + [[[7, 0]], [[-20, 5]]]
+    jax.tree.map(assert_close, answers(nodes, squashed, aspect=[2, 1]), answers(nodes, points))
+
+
+def test_the_fit_is_that_of_procrustes():
+    rng = np.random.default_rng(1)
+    x, noise = rng.normal(size=(2, 9, 2)) @ [1, 1j]
+    y = (2 - 1j) * x + 3 + 0.3 * noise
+    a, b = as_points(x - x.mean()), as_points(y - y.mean())
+    expected = a @ orthogonal_procrustes(a, b)[0] * np.linalg.norm(b) / np.linalg.norm(a) + as_points(y.mean())
+    assert_close(as_points(jax.jit(_fit_similarity)(x, y, np.eye(9))), expected)
+
+
+def test_padding_changes_nothing():
+    nodes, points, _ = planted(MOVES["mirror"])
+    mask = np.arange(POINTS) < np.random.default_rng(2).integers(0, POINTS + 1, (PAIRS, 2, 1))
+    probs, partners, confidence = answers(nodes, points, mask)
+    assert np.isfinite(probs).all() and ((partners >= 0).sum(1) == mask.sum(2).min(1)).all()
+
+    front = (5, 0)
+    padded = answers(
+        np.pad(nodes, [(0, 0), front, front]),
+        np.pad(points, [(0, 0), (0, 0), front, (0, 0)], constant_values=np.nan),
+        np.pad(mask, [(0, 0), (0, 0), front]),
+    )
+    assert_close(padded[0], np.pad(probs, [(0, 0), front, front]))
+    np.testing.assert_array_equal(padded[1][:, 5:], np.where(partners >= 0, partners + 5, -1))
+    assert_close(padded[2][:, 5:], confidence)
+
+
+def test_two_points_go_by_their_features_alone():
+    nodes, points, _ = planted(MOVES["shift and scale"])
+    partners = answers(nodes, points, np.tile(np.arange(POINTS) < 2, (PAIRS, 2, 1)))[1]
+    assert partners[:, :2].tolist() == [linear_sum_assignment(x[:2, :2], maximize=True)[1].tolist() for x in nodes]
