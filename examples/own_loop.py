@@ -36,7 +36,7 @@ def main() -> float:
         variables: dict, moments: optax.OptState, features: jax.Array, graphs: nn.Graph, truth: jax.Array
     ) -> tuple:
         def loss(variables: dict) -> tuple[jax.Array, jax.Array]:
-            matching = model.apply(variables, features, graphs)
+            matching = model.bind(variables)(features, graphs)
             return nn.permutation_loss(matching.log_probs, truth, graphs.mask[:, 0], graphs.mask[:, 1]), matching.probs
 
         gradients, probs = jax.grad(loss, has_aux=True)(variables)

@@ -87,6 +87,13 @@ def test_loading_is_strict(trained, tmp_path, change, message):
         gmtr_jax.load(folder)
 
 
+def test_a_loaded_model_runs_as_its_settings_say(trained):
+    module = gmtr_jax.load(trained("quickstart"), settings={"model.dtype": "bfloat16", "model.tuned": "false"}).module
+    assert (module.backbone.compute.dtype, module.backbone.compute.attention) == (jax.numpy.bfloat16, "xla")
+    with pytest.raises(InputError, match=r"must be one of model\.dtype"):
+        gmtr_jax.default_model("match", settings={"model.image_size": 64})
+
+
 def test_the_wrong_folder_or_model_is_named(trained, tmp_path):
     with pytest.raises(InputError, match="is not an export"):
         gmtr_jax.load(tmp_path)

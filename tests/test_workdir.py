@@ -12,8 +12,9 @@ import gmtr_jax
 from gmtr_jax import InputError, cli
 from gmtr_jax.training import checkpoints, locks
 from gmtr_jax.training.logs import Log
+from gmtr_jax.training.resolve import read_request, resolve
 from gmtr_jax.training.workdir import Workdir
-from tests.tiny import assert_identical, logged, results, saved, tiny, tiny_flags, tiny_run
+from tests.tiny import SETTINGS, assert_identical, logged, results, saved, tiny, tiny_flags, tiny_run
 
 
 def contents(folder):
@@ -67,6 +68,12 @@ def test_without_its_checkpoints_a_run_is_evaluated_but_not_trained_over(finishe
     assert tiny_run(finished, mode="eval") == expected | {"checkpoint": "export"}
 
 
+def test_no_steps_score_the_untrained_model_beside_a_trained_one(finished, quick):
+    kept = contents(finished / "export"), (finished / "config.json").read_text()
+    assert tiny_run(finished, changes={"train.steps": 0}, mode="eval")["checkpoint"] == "none"
+    assert (contents(finished / "export"), (finished / "config.json").read_text()) == kept
+
+
 def test_an_untrained_run_may_be_replaced_and_other_files_stay(tmp_path, quick):
     (tmp_path / "notes.txt").write_text("mine")
     assert tiny_run(tmp_path, changes={"train.steps": 0})["checkpoint"] == "none"
@@ -92,6 +99,46 @@ def test_training_starts_from_an_export_that_may_then_go(finished, tmp_path, qui
     shutil.rmtree(finished)
     gmtr_jax.train("quickstart", tmp_path / "next", flags | {"train.steps": 4})
     assert_identical(saved(tmp_path / "next", 4)["variables"], expected)
+
+
+def test_an_export_whose_checkpoint_has_gone_is_replaced_only_on_request(finished, quick, capsys):
+    shutil.rmtree(finished / "checkpoints/4")
+    assert_refused(capsys, finished, "may be the only copy", "export")
+    assert cli.main(["export", f"--workdir={finished}", "--step=2"]) == 0
+    assert_identical(gmtr_jax.load(finished).variables, saved(finished, 2)["variables"])
+
+
+def test_a_copy_of_an_export_is_replaced_only_while_the_original_lasts(finished, tmp_path, quick, capsys):
+    copy, flags = tmp_path / "copy", tiny_flags(changes={"train.steps": 0})
+    for _ in range(2):
+        assert cli.main(["export", *flags, f"--config.model.start_from={finished}", f"--workdir={copy}"]) == 0
+    assert not Workdir(copy).holds_trained_export()
+    shutil.rmtree(finished)
+    assert_refused(capsys, copy, "holds a trained model", "export", *flags)
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_from_its_export_again(finished, tmp_path):
+    flags, died = SETTINGS["quickstart"] | {"model.start_from": finished, "model.filter": False}, tmp_path / "died"
+    died.mkdir()
+    Workdir(died).save_record(tiny(changes=flags), "digest")
+    shutil.copytree(finished / "checkpoints/2", died / "best/2")
+    for request in read_request("quickstart", died, flags), read_request(None, died, {}):
+        experiment, start = resolve(request, "train")
+        assert experiment.model.filter is False
+        assert_identical(start, saved(finished, 4)["variables"])
+
+
+def test_reused_settings_leave_the_pixel_statistics_to_other_weights(finished, tmp_path):
+    request = read_request(finished / "config.json", tmp_path / "new", {"model.backbone.weights": "x", "data.turn": 9})
+    model = resolve(request, "train").experiment.model
+    assert (model.backbone.mean, model.backbone.width, model.box_margins, model.image_size) == (None, None, None, 16)
+
+
+def test_a_workdir_that_another_run_has_just_used_is_refused(finished):
+    seen = Workdir(finished)
+    shutil.copytree(finished / "checkpoints/4", finished / "checkpoints/6")
+    with pytest.raises(InputError, match="Another run has just written"):
+        seen.refuse_if_changed()
 
 
 def test_a_workdir_alone_brings_its_settings(finished, tmp_path, quick):

@@ -13,6 +13,7 @@ from gmtr_jax.api.pairs import Item, Pair, read_points
 from gmtr_jax.api.results import Answer, Matches
 from gmtr_jax.api.runner import Encoded, Runner
 from gmtr_jax.config.experiment import OWN_MODULES, model_settings
+from gmtr_jax.config.loading import Flags, runtime_of
 from gmtr_jax.data.record import MAX_POINTS
 from gmtr_jax.errors import InputError, choose
 from gmtr_jax.io.export import read_export
@@ -58,23 +59,29 @@ _DEFAULTS = {"matching": Model(FrozenMatch()), "transfer": Model(FrozenTransfer(
 
 
 def load(
-    folder: str | os.PathLike[str], *, backbone: nn.Module | None = None, solver: nn.Module | None = None
+    folder: str | os.PathLike[str],
+    *,
+    backbone: nn.Module | None = None,
+    solver: nn.Module | None = None,
+    settings: Flags | None = None,
 ) -> Model:
     """The model of an export, or of a workdir's export. It needs neither the data nor the network.
 
-    If it was trained with your own backbone or solver, pass that module: an export holds no code.
+    If it was trained with your own backbone or solver, pass that module: an export holds no code. `settings`
+    may change how it runs, as `gmtr check` advises: for example `{"model.dtype": "float32"}`.
     """
     given = {"backbone": backbone, "solver": solver}
     export = read_export(folder, {key: given[part] for part, key in OWN_MODULES.items()})
     for part, key in OWN_MODULES.items():
         if given[part] is not None and model_settings(export.model).get(key) is not given[part]:
             raise InputError(f"{folder} was not trained with a {part} of your own, so it has no use for one.")
-    return Model(export.model, export.variables)
+    return Model(export.model, export.variables, runtime_of(settings or {}))
 
 
-def default_model(call: str) -> Model:
-    """The training-free model that the call "match" or "transfer" uses when it is given none."""
-    return choose("The call", call, {"match": _DEFAULTS["matching"], "transfer": _DEFAULTS["transfer"]})
+def default_model(call: str, *, settings: Flags | None = None) -> Model:
+    """The training-free model that the call "match" or "transfer" uses when it is given none. See `load`."""
+    model = choose("The call", call, {"match": _DEFAULTS["matching"], "transfer": _DEFAULTS["transfer"]})
+    return Model(model.family, runtime=runtime_of(settings)) if settings else model
 
 
 def match(

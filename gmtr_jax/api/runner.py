@@ -57,9 +57,9 @@ class Encoded:
 class Runner:
     """A model's weights on the device, its compiled programs and its recent encodings. Threads may share it."""
 
-    def __init__(self, family: Family, variables: Variables | None = None) -> None:
+    def __init__(self, family: Family, variables: Variables | None = None, runtime: Runtime | None = None) -> None:
         """Without `variables` it has only its pretrained backbone, which is read once the inputs have proved usable."""
-        self.family, self._given = family, variables
+        self.family, self._given, self._runtime = family, variables, runtime or Runtime()
         self._loaded: tuple[Any, Variables] | None = None
         self._lock = threading.Lock()
         self._encodings: Callable[[bytes], dict[Hashable, Any]] = functools.lru_cache(_REMEMBERED)(lambda pixels: {})
@@ -84,7 +84,10 @@ class Runner:
                 family, variables = self.family, self._given
                 if variables is None:
                     family, variables = family.with_pretrained(load_backbone)
-                self._loaded, self._given = (family.build(choose_compute(Runtime())), jax.device_put(variables)), None
+                self._loaded, self._given = (
+                    (family.build(choose_compute(self._runtime)), jax.device_put(variables)),
+                    None,
+                )
             return self._loaded
 
     def open(self, image: ImageLike | Encoded, argument: str, box: Box, points: Points | None) -> Opened:

@@ -62,6 +62,8 @@ def _add_photo_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="DIR", help="an export (default: the training-free model)")
     parser.add_argument("--out", type=Path, metavar="FILE", help=".json or .csv (default: print CSV)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the result: .png, .jpg, .pdf or .svg")
+    parser.set_defaults(takes_settings=True)
+    parser.epilog = "It also takes the --config.model.KEY=VALUE flags that `gmtr check` may advise."
     corners = "LEFT", "TOP", "RIGHT", "BOTTOM"
     for side in "ab":
         parser.add_argument(f"--box-{side}", type=float, nargs=4, metavar=corners, help=f"the object in image_{side}")
@@ -82,6 +84,7 @@ def _add_host_flags(parser: argparse.ArgumentParser) -> None:
     hosts.add_argument("--processes", type=int, help="the number of processes")
     hosts.add_argument("--process-id", type=int, help="and this one's number")
     parser.epilog = "Change any setting with --config.KEY=VALUE, for example --config.train.steps=100."
+    parser.set_defaults(takes_settings=True)
 
 
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
@@ -90,7 +93,7 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     args.overrides = {}
     while rest:
         flag, has_value, value = rest.pop(0).partition("=")
-        if not flag.startswith("--config.") or "config" not in args:
+        if not flag.startswith("--config.") or "takes_settings" not in args:
             parser.error(f"unrecognized argument: {flag}")
         if not has_value:
             value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"

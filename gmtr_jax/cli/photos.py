@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import gmtr_jax
 from gmtr_jax.api.results import Answer, plot
@@ -20,8 +21,8 @@ _ENDINGS = {"out": (".json", ".csv"), "plot": (".png", ".jpg", ".jpeg", ".pdf", 
 def match(args: argparse.Namespace) -> None:
     _check_files(args, [args.image_a, args.points_a, args.image_b, args.points_b])
     a, b = as_points(args.points_a, "points_a", args.image_a), as_points(args.points_b, "points_b", args.image_b)
-    _start_jax()
-    _report(args, [gmtr_jax.match(args.image_a, a, args.image_b, b, args.model, box_a=args.box_a, box_b=args.box_b)])
+    model = _load_model(args, "match")
+    _report(args, [gmtr_jax.match(args.image_a, a, args.image_b, b, model, box_a=args.box_a, box_b=args.box_b)])
 
 
 def transfer(args: argparse.Namespace) -> None:
@@ -31,8 +32,7 @@ def transfer(args: argparse.Namespace) -> None:
     if args.plot and len(args.image_b) > MAX_PLOTTED:
         raise InputError(f"--plot shows at most {MAX_PLOTTED} images.")
     points = as_points(args.points_a, "points_a", args.image_a)
-    _start_jax()
-    model, answers, failures = args.model and gmtr_jax.load(args.model), [], []
+    model, answers, failures = _load_model(args, "transfer"), [], []
     for image in args.image_b:
         try:
             answers.append(gmtr_jax.transfer(args.image_a, points, image, model, box_a=args.box_a, box_b=args.box_b))
@@ -58,12 +58,15 @@ def _check_files(args: argparse.Namespace, inputs: Sequence[str]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _start_jax() -> None:
-    """That takes a second, so bad files are refused first."""
+def _load_model(args: argparse.Namespace, call: str) -> Any:
+    """Starting JAX takes a second, so bad files are refused first."""
     from gmtr_jax.compilation import cache_folder, keep_compiled_programs, require_devices
 
     require_devices()
     keep_compiled_programs(cache_folder())
+    if args.model:
+        return gmtr_jax.load(args.model, settings=args.overrides)
+    return gmtr_jax.default_model(call, settings=args.overrides)
 
 
 def _report(args: argparse.Namespace, answers: Sequence[Answer]) -> None:

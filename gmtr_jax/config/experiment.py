@@ -65,6 +65,8 @@ class Experiment:
         for key, least in _AT_LEAST.items():
             if settings.get(key) is not None and not least <= settings[key] < 2**31:
                 raise InputError(f"{key} must be at least {least} and below 2^31, not {settings[key]}.")
+        if not all(step >= 0 and step % 1 == 0 for step in settings["train.halve_after"] or ()):
+            raise InputError(f"train.halve_after must be numbers of steps, not {settings['train.halve_after']}.")
         if "://" in settings["data.cache"]:
             raise InputError("data.cache must be a local folder. For prepared data in a bucket, set data.shared.")
         model, runtime = model_of(settings), from_settings(Runtime, "model", settings)

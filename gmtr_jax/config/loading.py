@@ -13,7 +13,9 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from gmtr_jax.config.defaults import default_settings, setting_types
-from gmtr_jax.errors import InputError
+from gmtr_jax.config.fields import field_settings, field_types, from_settings
+from gmtr_jax.errors import InputError, choose
+from gmtr_jax.hardware import Runtime
 from gmtr_jax.models.family import Settings
 from gmtr_jax.models.registry import FAMILIES
 
@@ -57,6 +59,13 @@ def with_flags(settings: Settings, flags: Flags) -> dict[str, Any]:
         _require_known(key, name)
         changed[key] = _parse(key, value, types[key])
     return changed
+
+
+def runtime_of(flags: Flags) -> Runtime:
+    """From flags that may only say how a model runs."""
+    defaults, types = field_settings(Runtime(), "model"), field_types(Runtime, "model")
+    changes = {key: _parse(key, value, choose("A loaded model's setting", key, types)) for key, value in flags.items()}
+    return from_settings(Runtime, "model", defaults | changes)
 
 
 def shipped(name: str, argument: str = "") -> ConfigDict:

@@ -45,7 +45,7 @@ def current_workdir(content: Content) -> Content:
     if model["name"] != "qap":
         data["hold_out_from"] = 4 if "custom" in (data["name"], data["test_name"]) else None
     if model["name"] in ("gmtr", "chmnet"):
-        del train["group_size"], train["views"]
+        content["train"] = {key: value for key, value in train.items() if key not in ("group_size", "views")}
     if model.get("adapter") and train["backbone_rate"] == train["rate"]:
         train["backbone_rate"] = None
     return {**content, "model": model}

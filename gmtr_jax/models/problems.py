@@ -125,8 +125,8 @@ class MatchingFamily(ImageFamily):
         choose("train.loss", settings["train.loss"], dict.fromkeys(self.LOSSES))
         if settings["data.outliers"] and not settings["data.unfiltered"]:
             raise InputError("data.outliers needs data.unfiltered, or the filter would remove them.")
-        if self.box_margins and (len(self.box_margins) != 4 or min(self.box_margins) < 0):
-            raise InputError("model.box_margins must be four numbers of at least 0, or none.")
+        if self.box_margins and (len(self.box_margins) != 4 or not all(0 <= x < np.inf for x in self.box_margins)):
+            raise InputError("model.box_margins must be four numbers of at least 0, or () for the whole photo.")
 
     def example(self, rng: np.random.Generator, size: int, points: int) -> MatchingBatch:
         images, places, mask = self._random_pairs(rng, size, points)

@@ -71,9 +71,9 @@ class Timing(NamedTuple):
 def check_all(runtime: Runtime, folder: str | None) -> Iterator[Finding]:
     """Checkpoints are tried in a new folder within `folder`, by default the system's temporary one."""
     with _scratch(folder) as scratch:
-        for family in FAMILIES.values():
-            for name, model in family.miniatures().items():
-                yield check_model(name, model, runtime, scratch and scratch / name_of(model))
+        models = [item for family in FAMILIES.values() for item in family.miniatures().items()]
+        for number, (name, model) in enumerate(models):
+            yield check_model(name, model, runtime, scratch and scratch / f"model{number}")
 
 
 def check_model(name: str, model: Family, runtime: Runtime, scratch: epath.Path | None) -> Finding:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 from etils import epath
-from flax.traverse_util import flatten_dict
 
 from gmtr_jax.compilation import keep_compiled_programs, require_devices
 from gmtr_jax.config.experiment import Experiment
 from gmtr_jax.config.loading import Flags
 from gmtr_jax.errors import InputError, choose
-from gmtr_jax.io.export import Export, check_variables, holds_same_weights, read_description, read_export, write_export
+from gmtr_jax.io.export import Export, write_export
+from gmtr_jax.io.outputs import RESULT_FILES
 from gmtr_jax.models.family import Variables
-from gmtr_jax.training import checkpoints
+from gmtr_jax.training import checkpoints, choice
+from gmtr_jax.training.choice import Chosen
 from gmtr_jax.training.datasets import Datasets
 from gmtr_jax.training.hosts import all_agree, is_chief, say
 from gmtr_jax.training.locks import exclusive
@@ -39,14 +40,6 @@ class Outcome(NamedTuple):
     export: Export | None  # the model that was evaluated or exported; None if a signal stopped the training
 
 
-class Chosen(NamedTuple):
-    """The weights to evaluate or export."""
-
-    step: int | None
-    variables: Variables
-    how: str
-
-
 def run(
     config: ConfigLike,
     workdir: str | os.PathLike[str] | None = None,
@@ -67,34 +60,50 @@ def run(
         keep_compiled_programs(resolved.experiment.data.cache)
 
     task, start = _make_task(folder, resolved, mode)
-    experiment, model = task.experiment, task.experiment.model
-    setup = announce(model, task.compute)
+    experiment, setup = task.experiment, announce(task.experiment.model, task.compute)
     evaluating = mode != "export" and _can_evaluate(task, mode)
     all_agree("read")  # every host has seen the workdir as it was
     with exclusive(folder.path) if is_chief() else contextlib.nullcontext():
+        if is_chief():
+            folder.refuse_if_changed()
         all_agree("locked")
-        if experiment.train.steps == 0:
-            chosen = _untrained(task, folder, start, exporting=mode != "eval")
-        elif mode != "train":
-            folder.refuse_other(experiment, None)
-            chosen = _reported(folder, experiment, step)
-        elif (trained := _train(task, folder, start)) is None:
+        if (chosen := _weights(task, folder, start, mode, step)) is None:
             return Outcome(folder.path, None, None)
-        else:
-            chosen = trained
-        export = Export(model, _checked(chosen.variables, experiment, folder), chosen.step)
-
-        content = None
-        if evaluating:
-            result = task.evaluate(task.devices.place(chosen.variables), experiment.eval.split)
-            facts = {"step": chosen.step or 0, "checkpoint": chosen.how, "split": experiment.eval.split}
-            content = results(result, **facts, start_from=experiment.start_from or None, setup=setup)
-            if is_chief():
-                write_report(folder.path, result, content)
+        export = Export(experiment.model, choice.checked(chosen.variables, experiment, folder), chosen.step)
+        content = _evaluate(task, folder, chosen, setup) if evaluating else None
         if mode != "eval" and is_chief():
             write_export(folder.export, export)
             say(f"Exported to {folder.export}")
+        if mode == "train" and not evaluating and is_chief() and folder.steps[:1] != [experiment.train.steps]:
+            for name in RESULT_FILES:  # any are of earlier weights
+                (folder.path / name).unlink(missing_ok=True)
     return Outcome(folder.path, content, export)
+
+
+def _weights(task: Task, folder: Workdir, start: Variables, mode: str, step: int | None) -> Chosen | None:
+    """Those to report, after any training. None if a signal stopped that."""
+    experiment = task.experiment
+    if experiment.train.steps == 0:
+        return choice.untrained(task, folder, start, exporting=mode != "eval")
+    if mode == "train":
+        chosen = _train(task, folder, start)
+        if chosen is None or experiment.train.steps not in folder.steps:  # new training may replace the export
+            return chosen
+    else:
+        folder.refuse_other(experiment, None)
+        chosen = choice.reported(folder, experiment, step)
+    if mode != "eval" and step is None:
+        choice.refuse_to_lose_export(folder, experiment, chosen)
+    return chosen
+
+
+def _evaluate(task: Task, folder: Workdir, chosen: Chosen, setup: dict[str, Any]) -> dict[str, Any]:
+    split, source = task.experiment.eval.split, task.experiment.start_from or None
+    result = task.evaluate(task.devices.place(chosen.variables), split)
+    content = results(result, step=chosen.step or 0, checkpoint=chosen.how, split=split, start_from=source, setup=setup)
+    if is_chief():
+        write_report(folder.path, result, content)
+    return content
 
 
 def _refuse_early(folder: Workdir, experiment: Experiment, mode: str, step: int | None) -> None:
@@ -148,26 +157,6 @@ def _can_evaluate(task: Task, mode: str) -> bool:
     return True
 
 
-def _untrained(task: Task, folder: Workdir, start: Variables, exporting: bool) -> Chosen:
-    """The starting weights. They replace no trained model, and not its settings."""
-    experiment = task.experiment
-    step: int | None = 0
-    if folder.has_checkpoint and not experiment.start_from:
-        folder.refuse_other(experiment, None)
-    state = placed_initial_state(experiment.model, experiment.seed, start, task.devices, split=False)
-    variables, trained = jax.device_get(state.variables), folder.holds_trained_export()
-    if exporting and trained:
-        if not holds_same_weights(folder.export, variables):
-            raise InputError(
-                f"{folder.export} holds a trained model, which train.steps=0 would replace. Use another --workdir."
-            )
-        step = (read_description(folder.export) or {})["step"] or None
-    all_agree("read")
-    if is_chief() and (folder.record is None or not (folder.has_checkpoint or trained)):
-        folder.save_record(experiment, None)
-    return Chosen(step, variables, "none")
-
-
 def _train(task: Task, folder: Workdir, start: Variables) -> Chosen | None:
     """The checkpoint to report, or None if a signal stopped the training."""
     experiment, settings, devices = task.experiment, task.experiment.train, task.devices
@@ -189,7 +178,7 @@ def _train(task: Task, folder: Workdir, start: Variables) -> Chosen | None:
     if int(state.step) < settings.steps:
         say(f"Stopped and saved at step {int(state.step)}. The same command goes on from there.")
         return None
-    return _best(folder) or Chosen(int(state.step), jax.device_get(devices.gather(state.variables)), "last")
+    return choice.best(folder) or Chosen(int(state.step), jax.device_get(devices.gather(state.variables)), "last")
 
 
 def _can_validate(task: Task) -> bool:
@@ -209,36 +198,6 @@ def _first_state(task: Task, folder: Workdir, start: Variables) -> State:
         raise InputError(
             f"{folder.path} is at step {saved.step}, beyond train.steps. Use --mode=eval, or another --workdir."
         )
-    _checked(saved.variables, experiment, folder)
+    choice.checked(saved.variables, experiment, folder)
     say(f"Resuming from step {saved.step} in {folder.path}")
     return task.devices.place(saved, split)
-
-
-def _checked(variables: Variables, experiment: Experiment, folder: Workdir) -> Variables:
-    """The settings say nothing of a user's own module, which may have changed since."""
-    try:
-        check_variables(experiment.model, flatten_dict(variables, sep="/"))
-    except ValueError as error:
-        raise InputError(f"The checkpoint in {folder.path} is of another model: {error}.") from None
-    return variables
-
-
-def _best(folder: Workdir) -> Chosen | None:
-    best = checkpoints.best_variables(folder.path)
-    return None if best is None else Chosen(*best, "best on validation")
-
-
-def _reported(folder: Workdir, experiment: Experiment, step: int | None) -> Chosen:
-    """The checkpoint of that step; by default the best on validation, or else the newest, or else the export."""
-    if step is not None:
-        places = (folder.path / name for name in ("checkpoints", "best"))
-        found = {saved: place / str(saved) for place in places for saved in checkpoints.saved_steps(place)}
-        if step not in found:
-            raise InputError(f"{folder.path} has no checkpoint of step {step}, only of {sorted(found)}.")
-        return Chosen(step, checkpoints.read(found[step])["variables"], "chosen")
-    if best := _best(folder):
-        return best
-    if state := checkpoints.newest_state(folder.path, tidy=False):
-        return Chosen(int(state.step), state.variables, "last")
-    export = read_export(folder.export, experiment.settings)
-    return Chosen(export.step, export.variables, "export")

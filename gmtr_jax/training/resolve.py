@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,11 +17,25 @@ from gmtr_jax.errors import InputError
 from gmtr_jax.io.export import check_variables, read_export
 from gmtr_jax.io.weights import load_backbone
 from gmtr_jax.models.family import Family, Settings, Variables
-from gmtr_jax.training.workdir import Record, Workdir, read_record
+from gmtr_jax.training.workdir import MEASURED, Record, Workdir, read_record
 
 ConfigLike: TypeAlias = str | os.PathLike[str] | ConfigDict | None
 
-_MEASURED = ("model.box_margins", "model.max_aspect")  # on the training data, so anew when an export is tuned
+_FROM_WEIGHTS = {
+    f"model.backbone.{key}"
+    for key in (
+        "width",
+        "depth",
+        "heads",
+        "patch_size",
+        "blocks",
+        "bottleneck",
+        "layer_scale",
+        "epsilon",
+        "mean",
+        "std",
+    )
+}
 
 
 class Request(NamedTuple):
@@ -29,7 +44,7 @@ class Request(NamedTuple):
     workdir: Workdir
     base: Settings  # of the config file, or else of the workdir
     flags: Flags
-    from_file: bool
+    from_file: bool  # rather than from an earlier run
 
 
 class Resolved(NamedTuple):
@@ -38,7 +53,7 @@ class Resolved(NamedTuple):
 
 
 def read_request(config: ConfigLike, workdir: str | os.PathLike[str] | None, flags: Flags) -> Request:
-    """Without a config, the workdir's own settings count. A workdir's `config.json` serves as a config too."""
+    """Without a config, the workdir's own settings count."""
     if config is None:
         if workdir is None:
             raise InputError("Give a --config, or the --workdir of an earlier run.")
@@ -46,52 +61,90 @@ def read_request(config: ConfigLike, workdir: str | os.PathLike[str] | None, fla
         if folder.record is None:
             raise InputError(f"{folder.path} holds no earlier run whose settings could be used. Give a --config.")
         return Request(folder, _on_this_machine(folder.record), flags, from_file=False)
+    base, usual_workdir, from_file = _read_config(config)
+    if (workdir := workdir or usual_workdir) is None:
+        raise InputError("A config that has no name needs a workdir.")
+    return Request(Workdir(workdir), base, flags, from_file)
+
+
+def _read_config(config: str | os.PathLike[str] | ConfigDict) -> tuple[Settings, Path | None, bool]:
+    """Its settings, its default workdir, and whether a user wrote it. A workdir's `config.json` serves too."""
     if isinstance(config, ConfigDict):
-        if workdir is None:
-            raise InputError("A config that has no name needs a workdir.")
-        return Request(Workdir(workdir), settings_of(config), flags, from_file=True)
+        return settings_of(config), None, True
     path = Path(config).expanduser()
     if path.suffix.lower() == ".json" and path.is_file():
-        base = _on_this_machine(read_record(epath.Path(path)))
-        return Request(Workdir(workdir or path.parent), base, flags, from_file=False)
+        return _on_this_machine(read_record(epath.Path(path))), path.parent, False
     name, loaded = load_config(os.fspath(config))
-    return Request(Workdir(workdir or f"runs/{name}"), settings_of(loaded), flags, from_file=True)
+    return settings_of(loaded), Path("runs", name), True
 
 
 def resolve(request: Request, mode: str) -> Resolved:
     """The experiment, but for the settings that are left to the backbone's weights and to the data."""
-    workdir, base, flags, start = request.workdir, request.base, dict(request.flags), None
-    modules = {**base, **flags}
+    workdir, base, flags, from_file = request
     asked = with_flags(base, _known(flags, base))
-    steps, source = asked["train.steps"], asked["model.start_from"]
     # A run of no steps is about the starting weights, whatever the workdir has trained since.
-    record = workdir.record if steps and (workdir.has_checkpoint or mode == "eval") else None
+    if asked["train.steps"] and workdir.record and (workdir.steps or mode != "train"):
+        return Resolved(_continued(base, flags, from_file, workdir.record, mode), None)
+    return _new(base, flags, from_file, training=mode == "train" and asked["train.steps"] > 0)
 
-    if record is not None and (source or mode == "export"):  # the export that it started from may be gone
-        base = _with_model(base, model_of(with_own_modules(record.settings, modules, workdir.path)))
+
+def without_workdir(config: str, flags: Flags) -> Experiment:
+    """The experiment that a new run of this config would carry out."""
+    base, _, from_file = _read_config(config)
+    return _new(base, flags, from_file, training=True).experiment
+
+
+def _continued(base: Settings, flags: Flags, from_file: bool, record: Record, mode: str) -> Experiment:
+    """A run whose weights are the workdir's."""
+    modules = {**base, **flags}
+    if mode == "export" or modules["model.start_from"]:  # the model is the workdir's, and its start may be gone
+        base, from_file = _with_model(base, model_of(with_own_modules(record.settings, modules, "The run"))), False
         if mode == "export":
             base["model.start_from"] = record.settings["model.start_from"]
-    elif source:
-        export, training = read_export(source, modules), mode == "train" and steps > 0
-        _refuse_unsuited(export.model, asked, training)
-        base, start = _with_model(base, export.model), export.variables
-        base |= {key: None for key in _MEASURED if key in base and training}
-    if source:
-        flags.pop("model.backbone.weights", None)  # the export has its own
+    settings = _flagged(base, flags, from_file)
+    settled = {key: record.settings.get(key) for key, value in settings.items() if value is None}
+    return Experiment.of(with_own_modules(settings | settled, modules, "The run"))
 
-    base = with_own_modules(base, modules, workdir.path)
+
+def _new(base: Settings, flags: Flags, from_file: bool, training: bool) -> Resolved:
+    """A run from initial or pretrained weights, or from those of an export."""
+    asked = with_flags(base, _known(flags, base))
+    source = asked["model.start_from"]
+    unsettled: set[str] = set()
+    if not from_file:  # an earlier run's settings include what it took from its data and its weights
+        if any(key.startswith("data.") for key in flags) and training:
+            unsettled |= MEASURED
+        if "model.backbone.weights" in flags and not source:
+            unsettled |= _FROM_WEIGHTS
+    if not source:
+        return Resolved(Experiment.of(_flagged(_unset(base, unsettled), flags, from_file)), None)
+
+    export = read_export(source, {**base, **flags})
+    _refuse_unsuited(export.model, asked, training)
+    if from_file or source != base["model.start_from"]:
+        base, unsettled = _with_model(base, export.model), MEASURED if training else set()
+    experiment = Experiment.of(_flagged(_unset(base, unsettled), flags, from_file=False))
+    try:
+        check_variables(experiment.model, flatten_dict(export.variables, sep="/"))
+    except ValueError as error:
+        raise InputError(f"The model's flags do not fit the export {source}: {error}.") from None
+    return Resolved(experiment, export.variables)
+
+
+def _flagged(base: Settings, flags: Flags, from_file: bool) -> dict[str, Any]:
+    """The settings with the flags applied. None of the user's choices may be idle."""
+    if flags.get("model.start_from", base["model.start_from"]):
+        flags = {
+            key: value for key, value in flags.items() if key != "model.backbone.weights"
+        }  # the export has its own
+    base = with_own_modules(base, flags, "The run")
     settings = with_flags(base, flags)
-    chosen_by_file = ignored(base) if request.from_file and base == request.base else {}
-    refuse_ignored(settings, {*flags, *chosen_by_file})
-    if record is not None:  # what was left open has been settled there
-        settings |= {key: record.settings.get(key) for key, value in settings.items() if value is None}
-    experiment = Experiment.of(with_own_modules(settings, modules, workdir.path))
-    if start is not None:
-        try:
-            check_variables(experiment.model, flatten_dict(start, sep="/"))
-        except ValueError as error:
-            raise InputError(f"The model's flags do not fit the export {source}: {error}.") from None
-    return Resolved(experiment, start)
+    refuse_ignored(settings, {*flags, *(ignored(base) if from_file else ())})
+    return settings
+
+
+def _unset(settings: Settings, keys: Collection[str]) -> Settings:
+    return {key: None if key in keys else value for key, value in settings.items()}
 
 
 def with_weights(resolved: Resolved) -> tuple[Experiment, Variables]:
@@ -100,16 +153,6 @@ def with_weights(resolved: Resolved) -> tuple[Experiment, Variables]:
         return resolved.experiment, resolved.start
     model, pretrained = resolved.experiment.model.with_pretrained(load_backbone)
     return dataclasses.replace(resolved.experiment, model=model), pretrained
-
-
-def without_workdir(config: str, flags: Flags) -> Experiment:
-    """A config as it stands, for timings. The backbone's sizes may still be left to its weights."""
-    base = settings_of(load_config(config)[1])
-    settings = with_flags(base, flags)
-    refuse_ignored(settings, {*flags, *ignored(base)})
-    if source := settings["model.start_from"]:
-        settings = _with_model(settings, read_export(source, settings).model)
-    return Experiment.of(settings)
 
 
 def _on_this_machine(record: Record) -> Settings:

@@ -14,13 +14,15 @@ from gmtr_jax.errors import InputError
 from gmtr_jax.files import in_bucket, write_whole
 from gmtr_jax.hardware import Runtime
 from gmtr_jax.io import migration
-from gmtr_jax.io.export import CONFIG, read_description
+from gmtr_jax.io.export import CONFIG, WEIGHTS, read_description
 from gmtr_jax.io.outputs import RESULT_FILES
 from gmtr_jax.models.family import Settings
 from gmtr_jax.training import checkpoints
 
 _OUTPUTS = (*RESULT_FILES, "metrics.jsonl", "tensorboard", "checkpoints", "best", "damaged", "export")
 _PLACES = ("data.root", "data.cache", "data.shared", "data.annotations", "data.image_folder")
+MEASURED = {"model.box_margins", "model.max_aspect"}  # on the training data, unless they are set
+_SOURCES = ("model.start_from", "model.backbone.weights")
 # Settings that say where, how long or how fast, and so may change while a run goes on. So may all under `eval`.
 _FREE = {
     *_PLACES,
@@ -55,11 +57,24 @@ class Workdir:
             raise InputError(f"{self.path} has checkpoints, but no config.json.")
 
     def holds_trained_export(self) -> bool:
-        """Whether `export/` has weights that this workdir could not make again without training."""
+        """Whether `export/` has weights that could not be had again without training."""
         description = read_description(self.export)
-        if description is None:
-            return (self.export / CONFIG).exists()  # damaged, but perhaps not beyond repair
-        return not (self._unrecorded or (self.record is not None and description["step"] == 0))
+        if self._unrecorded:
+            return False
+        if description is None:  # damaged or half written, but perhaps not beyond repair
+            return (self.export / WEIGHTS).exists() and bool(self.record is None or self.record.data_digest)
+        if self.record is None or description["step"] != 0:
+            return True
+        if source := self.record.settings["model.start_from"]:  # it is a copy, unless the original has gone
+            originals = (read_description(epath.Path(source) / name) or {} for name in ("", "export"))
+            return all(x.get("weights_sha256") != description["weights_sha256"] for x in originals)
+        return False
+
+    def refuse_if_changed(self) -> None:
+        """Another run may have come and gone while this one was preparing its data."""
+        now = Workdir(self.path)
+        if (now.record, now.steps, now.has_checkpoint) != (self.record, self.steps, self.has_checkpoint):
+            raise InputError(f"Another run has just written to {self.path}. Nothing was changed; start again.")
 
     def refuse_other(self, experiment: Experiment, data_digest: str | None) -> None:
         """Refuses other settings or data than the workdir's. Without the data's digest, only the model counts."""
@@ -67,11 +82,11 @@ class Workdir:
         old = {**self.record.settings, "data_digest": self.record.data_digest}
         new = {**experiment.settings, "data_digest": data_digest}
         keys = (old.keys() & new.keys()) - _FREE - experiment.model.unused(experiment.settings).keys()
+        compared = [key for key in keys if key.startswith("model.") or (data_digest and not key.startswith("eval."))]
         differences = [
             f"  {key}: {old[key]!r} there, {stored(new[key])!r} now"
-            for key in sorted(keys)
-            if key.startswith("model.") or (data_digest and not key.startswith("eval."))
-            if old[key] != stored(new[key]) and not (old[key] is None and key.startswith("model."))  # measured since
+            for key in sorted(compared)
+            if not _agree(key, old[key], stored(new[key]))
         ]
         if differences:
             lines = "\n".join(differences)
@@ -82,7 +97,7 @@ class Workdir:
 
     def save_record(self, experiment: Experiment, data_digest: str | None) -> None:
         settings = dict(experiment.settings)
-        for key in _PLACES:  # so that they hold from any current folder
+        for key in *_PLACES, *_SOURCES:  # so that they hold from any current folder
             if settings.get(key) and not in_bucket(settings[key]) and Path(settings[key]).expanduser().exists():
                 settings[key] = str(Path(settings[key]).expanduser().absolute())
         content = {"format_version": migration.FORMAT_VERSION, **to_json(settings), "data_digest": data_digest}
@@ -121,6 +136,17 @@ def read_record(path: epath.Path) -> Record:
             f"{path} is not a config.json that this gmtr-jax can take as a workdir's ({cause}), and a run would "
             "replace it. Choose a new or empty --workdir."
         ) from error
+
+
+def _agree(key: str, recorded: Any, given: Any) -> bool:
+    if key in _SOURCES and recorded and given:  # either may be relative, and the folder above may have moved
+        shorter, longer = sorted(
+            (Path(os.path.normpath(Path(x).expanduser())).parts for x in (recorded, given)), key=len
+        )
+        shorter = tuple(part for part in shorter if part != "..")
+        return longer[len(longer) - len(shorter) :] == shorter
+    left_to_the_data = key in MEASURED and None in (recorded, given)
+    return recorded == given or left_to_the_data
 
 
 def _has_content(path: epath.Path) -> bool:
