@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ import numpy as np
 from PIL import Image
 
 import gmtr_jax
-from benchmarks.timing import command, heading, milliseconds, row
+from benchmarks.timing import command, heading, launch, milliseconds, row
 from gmtr_jax.api.calls import Model
 from gmtr_jax.data.creatures import draw_creature
 from gmtr_jax.hardware import images_at_once
+from gmtr_jax.io.points import MAX_FILE_BYTES
 from gmtr_jax.io.weights import load_backbone
 from gmtr_jax.training.resolve import without_workdir
 
@@ -79,6 +81,15 @@ def searches() -> None:
     row("solve_lawler, seconds=0", *(call(gmtr_jax.solve_lawler, (n,) * 4) for n in COUNTS[:2]), "past its limit")
 
 
+def refusal(folder: Path, photo: Path) -> None:
+    """One row: a whole command on a file of points that is just under the size limit, and far too long."""
+    path = folder / "huge.csv"
+    path.write_text("1,2\n" * (MAX_FILE_BYTES // 4 - 1))
+    start = time.perf_counter()
+    launch("transfer", photo, path, photo).wait()
+    print(f"\nRefusing 8 MiB of points: {time.perf_counter() - start:.2f} s")
+
+
 def main(folder: Path) -> None:
     usual = itertools.cycle(photos(folder, USUAL, 20 + images_at_once()))
     match, transfer = gmtr_jax.match, gmtr_jax.transfer
@@ -112,6 +123,7 @@ def main(folder: Path) -> None:
             os.environ["GMTR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # no compiled program yet
             cells.append(" / ".join(f"{command(*name.split(), *arguments)[0]:.1f}" for _ in range(2)))
         row(f"gmtr {name}", *cells)
+    refusal(folder, a)
 
 
 if __name__ == "__main__":

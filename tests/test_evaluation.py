@@ -50,12 +50,11 @@ def test_evaluation_encodes_each_image_once_and_a_small_table_changes_nothing(fi
     devices, loaded, images = Devices(), [], Split.images
     task, variables = MatchingTask(tiny(), devices), devices.place(saved(finished, 4)["variables"])
     candidates = task.pairs("train", False)
-    split, pairs = candidates.split, candidates.all().pairs[::5]
+    split, pairs = candidates.split, candidates.all().pairs
+    pairs = pairs[np.ptp(pairs, axis=1) <= 12]  # each image with its next three classmates
     monkeypatch.setattr(Split, "images", lambda self, indices: loaded.extend(indices) or images(self, indices))
     whole = task.predict(variables, split, pairs)
-    assert (
-        len(pairs) == 303 and sorted(loaded[8:]) == np.unique(pairs).tolist()
-    )  # the first batch only shows the shapes
+    assert len(pairs) == 312 and sorted(loaded[8:]) == list(range(112))  # the first batch only shows the shapes
 
     monkeypatch.setattr(pair_task, "TABLE_BYTES", 20_000)
     np.testing.assert_allclose(task.predict(variables, split, pairs).confidence, whole.confidence, atol=1e-5)

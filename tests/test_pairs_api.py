@@ -2,6 +2,7 @@
 
 import collections
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -90,6 +91,13 @@ def test_an_encoded_image_stands_for_its_image(untrained, name, rows, tmp_path, 
         assert_same(call(own, a, points, b, POINTS[1], **boxes), plain)
     other = untrained("default_transfer")
     assert_same(call(other, a, POINTS[0], b, None), call(other, IMAGES[0], POINTS[0], IMAGES[1], None, box_a=box))
+
+
+def test_a_models_first_use_may_be_inside_jit(untrained):
+    known = untrained("default_transfer")
+    model = Model(known.family, jax.device_get(known.variables))
+    jax.jit(lambda: model.variables)()
+    assert not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(model.variables))
 
 
 def test_the_soft_matrix_is_what_was_rounded(untrained):

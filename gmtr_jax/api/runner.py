@@ -79,7 +79,7 @@ class Runner:
         return self._load()[1]
 
     def _load(self) -> tuple[Any, Variables]:
-        with self._lock:
+        with self._lock, jax.ensure_compile_time_eval():  # the first use may be inside a user's `jit`
             if self._loaded is None:
                 family, variables = self.family, self._given
                 if variables is None:
