@@ -1,7 +1,9 @@
 """Multi-head attention, in the form that suits the device."""
 
 import contextlib
-from typing import Any, Literal
+import threading
+from collections.abc import Iterator
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ Form = Literal["xla", "cudnn", "cpu", "cpu_sharded"]
 
 _LARGE = 512**2  # logits of one head; from here on, those of all heads outgrow a CPU's cache
 _CUDNN_HEAD_WIDTHS = range(8, 129, 8)
+_PATCHING = threading.Lock()  # or two threads could leave JAX patched
 
 
 def usable_form(form: Form, head_width: int) -> Form:
@@ -50,13 +53,16 @@ def attention(
     return jax.lax.map(one_head, flat).reshape(q.shape).swapaxes(1, 2)
 
 
-def _without_mask_gradient() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _without_mask_gradient() -> Iterator[None]:
     """JAX 0.10 has cuDNN compute a gradient for the mask, and offers no way to decline it. Later versions do not."""
     if jax.__version_info__ >= (0, 11):
-        return contextlib.nullcontext()
+        yield
+        return
     from unittest import mock
 
-    return mock.patch("jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", lambda *_: False)
+    with _PATCHING, mock.patch("jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", lambda *_: False):
+        yield
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array | None) -> Array:
