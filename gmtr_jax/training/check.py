@@ -194,9 +194,11 @@ def time_step(experiment: Experiment) -> Timing:
 
     def seconds_each(count: int) -> float:
         nonlocal state
-        start = time.perf_counter()
+        start, previous = time.perf_counter(), None
         for _ in range(count):
-            state, _metrics = step(state, batch)
+            state, metrics = step(state, batch)
+            jax.block_until_ready(previous)  # one step behind, as the training loop is
+            previous = metrics
         jax.block_until_ready(state)
         return (time.perf_counter() - start) / count
 

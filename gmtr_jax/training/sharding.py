@@ -58,8 +58,14 @@ class Devices:
         return jax.tree.map(put, tree, self.spread(tree, split))
 
     def gather(self, tree: Any) -> Any:
-        """Arrays that may be split, whole on every device."""
-        return jax.device_put(tree, self.replicated)
+        """Arrays that may be split, whole on every device.
+
+        This is one program. `device_put` would start one for each array, and hosts that run them in different
+        orders wait for each other for good.
+        """
+        if all(x.sharding.is_fully_replicated for x in jax.tree.leaves(tree)):
+            return tree
+        return self.jit(_unchanged)(tree)
 
     def require_even_split(self, batch_size: int, microbatches: int) -> None:
         if batch_size % (multiple := self.count * microbatches):
@@ -113,6 +119,10 @@ class Devices:
             if progress is not None:
                 progress.update(count)
         return whole
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree
 
 
 def _fetched_late(outputs: Iterable[Any]) -> Iterator[Any]:
