@@ -7,17 +7,8 @@ from jaxtyping import Bool, Float
 
 from gmtr_jax.backbones.base import FeatureMap
 from gmtr_jax.hough.flow import Transfer, cell_indices, distance_to_best
-from gmtr_jax.models.frozen.adapter import SHARPNESS
-from gmtr_jax.models.frozen.voting import NEAR, VotingTransfer, gaussian, votes
-from gmtr_jax.ops import unit
-
-
-def dense_logits(
-    descriptors: Float[Array, "*batch n c"], target: Float[Array, "*batch side side c"]
-) -> Float[Array, "*batch n cells"]:
-    """How well each descriptor fits each cell of the target."""
-    cells = target.reshape(*target.shape[:-3], -1, target.shape[-1])
-    return SHARPNESS * jnp.matmul(unit(descriptors), cells.mT, precision="highest")
+from gmtr_jax.models.frozen.scores import dense_logits, share_near
+from gmtr_jax.models.frozen.voting import VotingTransfer, votes
 
 
 class DescriptorTransfer(VotingTransfer):
@@ -36,5 +27,5 @@ class DescriptorTransfer(VotingTransfer):
             logits = own + self.vote_weight * jnp.log(by_source_cell.sample(points) + 1e-20)
         window = nn.softmax(logits, where=distance_to_best(logits) <= self.window**2)
         found = jnp.matmul(window, centres, precision="highest")
-        confidence = (nn.softmax(own) * gaussian(centres - found[..., None, :], NEAR * side)).sum(-1)
+        confidence = share_near(nn.softmax(own), found)
         return Transfer(jnp.minimum(found * target.stride, self.image_size), confidence)

@@ -18,7 +18,7 @@ from gmtr_jax.matching.graph import Graph, sides
 from gmtr_jax.matching.losses import permutation_loss
 from gmtr_jax.models.family import Loss, Variables
 from gmtr_jax.models.frozen.adapter import Adapted, join
-from gmtr_jax.models.frozen.descriptors import dense_logits
+from gmtr_jax.models.frozen.scores import dense_logits
 from gmtr_jax.ops import bilinear_sample
 
 _STRETCH = 0.25  # the most that a map is stretched; it is sheared by up to half as much

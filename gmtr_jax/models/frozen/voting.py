@@ -3,7 +3,6 @@
 Lengths are in cells of the feature map. The constants were chosen on training photos.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -17,6 +16,7 @@ from gmtr_jax.backbones.base import FeatureMap
 from gmtr_jax.hough.flow import Transfer, cell_indices, distance_to_best
 from gmtr_jax.hough.model import TransferModel
 from gmtr_jax.hough.voting import mutual_filter
+from gmtr_jax.models.frozen.scores import NEAR, dense_logits, share_near
 from gmtr_jax.ops import bilinear_sample, hough_conv
 
 _KERNEL_RADIUS = 5
@@ -27,11 +27,8 @@ _PEAK_POWER = 5  # an answer is a mean over cells, weighted by this power of the
 _PEAK_WIDTH = 3.0  # and by a Gaussian of this deviation around the best
 _LEAST_VOTE = 1e-9  # the FFT leaves rounding noise, some of it negative, where there are none
 
-# The confidence. Its lengths are shares of the map's side, so it does not depend on which other points are given.
-NEAR = 0.06  # the deviation within which a place counts as the same
-_NEIGHBOURHOOD = 0.18  # the deviation within which other cells' matches are asked whether they agree
-_SUPPORT_POWER = 3  # of the scores whose share near the answer is taken
-_AGREEMENT_POWER = 0.25  # the neighbours' agreement counts for less than that share
+_VOTE_POWER = 3  # the confidence takes the share of this power of a point's scores
+_VOTE_NEAR = NEAR / 2  # that lies this near its answer: votes peak more sharply than features
 
 
 def fixed_kernel() -> Float[np.ndarray, "k k k k"]:
@@ -52,10 +49,6 @@ def votes(source: FeatureMap, target: FeatureMap) -> Float[Array, "batch cells c
     return mutual_filter(jnp.maximum(voted, _LEAST_VOTE).reshape(-1, cells, cells))
 
 
-def gaussian(offsets: Float[Array, "*batch 2"], deviation: float) -> Float[Array, "*batch"]:
-    return jnp.exp(-jnp.square(offsets).sum(-1) / (2 * deviation**2))
-
-
 class VotingTransfer(TransferModel):
     """It has no parameters beyond its backbone's."""
 
@@ -68,28 +61,30 @@ class VotingTransfer(TransferModel):
     def transfer(
         self, source: FeatureMap, target: FeatureMap, points: Float[Array, "batch n 2"], mask: Bool[Array, "batch n"]
     ) -> Transfer:
-        found, confidence = _locate(votes(source, target), points / source.stride)
+        """The confidence asks three things: do the features alone point to the answer, are the votes gathered
+        there, and do the answer's own votes lead back to the point?
+        """
+        scores, start = votes(source, target), points / source.stride
+        there = _scores_of(scores, start)
+        found = _peak(there, start)
+
+        by_features = share_near(nn.softmax(dense_logits(source.sample(points), target.cells)), found)
+        by_votes = share_near(there**_VOTE_POWER, found, _VOTE_NEAR)
+        by_return = share_near(_scores_of(scores.mT, found) ** _VOTE_POWER, start, _VOTE_NEAR)
+        confidence = (by_features * by_votes) ** 0.4 * by_return**0.2  # a weighted geometric mean
         return Transfer(jnp.clip(found * target.stride, 0, self.image_size), confidence)
 
 
-@functools.partial(jnp.vectorize, signature="(s,t),(n,2)->(n,2),(n)")
-def _locate(scores: Array, points: Array) -> tuple[Array, Array]:
-    side, centres = math.isqrt(len(scores)), cell_indices(len(scores)) + 0.5
-    own = bilinear_sample(scores.reshape(side, side, -1), points, 1)  # each point's score for every target cell
-    own /= own.max(-1, keepdims=True) + 1e-37
-    weights = own**_PEAK_POWER * jnp.exp(-distance_to_best(own) / (2 * _PEAK_WIDTH**2)) + 1e-30
-    beyond = points - jnp.clip(points, 0.5, side - 0.5)  # the border cells' centres are not the image's edge
-    found = _weighted_mean(centres, weights[..., None]) + beyond
-
-    support = _weighted_mean(gaussian(centres - found[:, None], NEAR * side), own**_SUPPORT_POWER)
-    # Each source cell's best match implies a place for the point, if the two move together.
-    offsets = centres - points[:, None]
-    implied = jnp.asarray(centres)[scores.argmax(1)] - offsets
-    voters = gaussian(offsets, _NEIGHBOURHOOD * side) * scores.max(1)
-    agreement = _weighted_mean(gaussian(implied - found[:, None], NEAR * side), voters)
-    return found, support * agreement**_AGREEMENT_POWER
+def _scores_of(scores: Float[Array, "batch cells cells"], points: Float[Array, "batch n 2"]) -> Array:
+    """Each point's score for every cell of the other map, with 1 for the best."""
+    cells = scores.shape[-1]
+    own = bilinear_sample(scores.reshape(-1, math.isqrt(cells), math.isqrt(cells), cells), points, 1)
+    return own / (own.max(-1, keepdims=True) + 1e-37)
 
 
-def _weighted_mean(values: Array | np.ndarray, weights: Array) -> Array:
-    """For each point, over the cells."""
-    return (values * weights).sum(1) / (weights.sum(1) + 1e-37)
+def _peak(scores: Float[Array, "batch n cells"], points: Float[Array, "batch n 2"]) -> Float[Array, "batch n 2"]:
+    cells = scores.shape[-1]
+    weights = scores**_PEAK_POWER * jnp.exp(-distance_to_best(scores) / (2 * _PEAK_WIDTH**2)) + 1e-30
+    mean = (weights[..., None] * (cell_indices(cells) + 0.5)).sum(-2) / weights.sum(-1, keepdims=True)
+    beyond = points - jnp.clip(points, 0.5, math.isqrt(cells) - 0.5)  # the border cells' centres are not the edge
+    return mean + beyond
