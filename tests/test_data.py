@@ -8,8 +8,10 @@ import resource
 import shutil
 import subprocess
 import sys
+import tarfile
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from PIL import Image
 
 from benchmarks import mock_spair
 from gmtr_jax import InputError, config
-from gmtr_jax.data import catalogue, voc, willow
+from gmtr_jax.data import catalogue, source, voc, willow
 from gmtr_jax.data.creatures import draw_creature
 from gmtr_jax.data.framing import Preprocessing
 from gmtr_jax.data.pairs import Pairs
@@ -316,3 +318,15 @@ def test_real_pf_pascal_test_list(real_data, tmp_path):
             photo(top / "JPEGImages" / name.split("/")[-1], (300, 300))
     test = pairs(prepare("pf_pascal", tmp_path), "test")
     assert len(test.all().pairs) == 299 and test.split.shared_counts(test.all().pairs).sum() == 2414
+
+
+def test_a_tar_file_that_is_cut_within_a_header_is_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / "files" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "files" / name).write_text(name)
+    whole = Path(shutil.make_archive(tmp_path / "whole", "tar", tmp_path / "files"))
+    with tarfile.open(whole) as tar:
+        (tmp_path / "cut.tar").write_bytes(whole.read_bytes()[: tar.getmembers()[-1].offset + 100])
+    source._unpack(whole, tmp_path / "out")
+    with pytest.raises(InputError, match="damaged or incomplete"):
+        source._unpack(tmp_path / "cut.tar", tmp_path / "out")

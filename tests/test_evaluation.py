@@ -162,6 +162,9 @@ def test_own_data_without_a_test_split_is_all_trained_on(tmp_path, quick, capsys
     assert gmtr_jax.load(tmp_path / "run").family.box_margins == pytest.approx([0.1] * 4, abs=1e-3)
     with pytest.raises(InputError, match="has no test split"):
         tiny_run(tmp_path / "run", changes=settings, mode="eval")
+    if count == 8:
+        with pytest.raises(InputError, match="test images may be training images"):
+            tiny_run(tmp_path / "run", changes=settings | {"data.hold_out_from": 4}, mode="eval")
 
 
 def test_an_export_answers_without_boxes_as_its_evaluation_did_with_them(tmp_path, quick):

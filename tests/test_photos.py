@@ -212,3 +212,21 @@ with as_pil({str(tmp_path / "a.jpg")!r}, "a") as image:
 assert not {{"tifffile", "imagecodecs", "pi_heif"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("values", "hot"), [(GREY / np.float32(255), 1.3), (GREY.astype(np.uint16), 65535)])
+def test_a_hot_pixel_does_not_blacken_the_others(values, hot):
+    values, expected = values.copy(), GREY.copy()
+    values[0, 0], expected[0, 0] = hot, 255
+    assert_same(read(values), Image.fromarray(expected).convert("RGB"))
+
+
+def test_unusual_tiffs_and_deep_files_that_pillow_has_opened(tmp_path):
+    deep = np.dstack([GREY.astype(np.uint16)] * 3)
+    tifffile.imwrite(tmp_path / "white.tif", 65535 - GREY.astype(np.uint16) * 257, photometric="miniswhite")
+    tifffile.imwrite(tmp_path / "bands.tif", np.dstack([GREY] * 3), photometric="minisblack", planarconfig="contig")
+    tifffile.imwrite(tmp_path / "deep.tif", deep, photometric="rgb")
+    ppm = b"P6 64 48 65535\n" + deep.astype(">u2").tobytes()
+    opened = (Image.open(io.BytesIO(content)) for content in ((tmp_path / "deep.tif").read_bytes(), ppm))
+    for image in tmp_path / "white.tif", tmp_path / "bands.tif", *opened:
+        assert_same(read(image))

@@ -239,3 +239,54 @@ def test_too_many_points_cost_little_memory_and_the_most_allowed_are_read(tmp_pa
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 64 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name,0,1\na,222,190", "pandas's default header"),
+        ("index,0,1\n0,222,190\n1,306,187", "pandas's default header"),
+        ("ImageNumber,x,y\n1,222,190\n2,306,187", "lists 2 images"),
+        ("mask,photo_file,x,y\nm.png,a.jpg,222,190\nm.png,b.jpg,306,187", "lists 2 images"),
+        ("frame_idx,x,y\n1,222,190\n2,306,187", "frame or slice"),
+        ("specimen,name,x,y\n7,a,22,19\n7,b,30,18\n8,a,21,17\n8,b,33,16", "repeat for each 'specimen'"),
+        (",,nose\n222,190,eye\n306,187,ear", "a title or a point"),
+        ("a,10,20\nb,30,40\nMean,20,30\nN,2,2", "'mean' is a point, or a summary"),
+        ("left,200,200\nright,300,200\nmedian,250,200", "'median' is a point, or a summary"),
+        ("Units: mm\nname,x,y\na,58.5,50.2", "is in 'mm'"),
+        ("# coordinates in cm\n58.5,50.2", "is in 'cm'"),
+        ('{"metadata": {"unit": "mm"}, "points": [[58.5, 50.2]]}', "is in 'mm'"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,x,y,u,v\na,22,19,1.5,0\nb,30,18,2,-2",
+        "Cats in Rome\nX (from left),Y (image px),unit\n22,19,A1\n30,18,A2",
+        "image,name,x,y\na.jpg,a,22,19\na.jpg,b,30,18\na.jpg,Mean,26,18.5\nb.jpg,a,1,1",
+    ],
+)
+def test_what_only_looks_doubtful_is_read(tmp_path, text):
+    assert read(tmp_path, text, "a.jpg").xy.tolist() == [[22, 19], [30, 18]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x,y,is_visible\n0,0,0\n3,4,1",
+        "x,y,hidden\n0,0,true\n3,4,0",
+        '{"keypoints": [[0, 0], [3, 4]], "visible": [0, 1]}',
+    ],
+)
+def test_other_flags_hide_a_point(tmp_path, text):
+    np.testing.assert_array_equal(read(tmp_path, text).xy, [[np.nan, np.nan], [3, 4]])
+
+
+def test_named_columns_of_an_array_go_by_their_names():
+    points = np.array([(190, 222), (187, 306)], [("y", "f4"), ("x", "f4")])
+    assert as_points(points, "points").xy.tolist() == [[222, 190], [306, 187]]

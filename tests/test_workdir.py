@@ -1,5 +1,6 @@
 """A run writes only into what it made, and never replaces a trained model by accident."""
 
+import dataclasses
 import json
 import shutil
 
@@ -115,6 +116,20 @@ def test_a_copy_of_an_export_is_replaced_only_while_the_original_lasts(finished,
     assert not Workdir(copy).holds_trained_export()
     shutil.rmtree(finished)
     assert_refused(capsys, copy, "holds a trained model", "export", *flags)
+    (copy / "config.json").unlink()
+    for start in "", copy:  # neither an evaluation's record nor the copy itself vouches for an original
+        Workdir(copy).save_record(dataclasses.replace(tiny(), start_from=str(start)), None)
+        assert Workdir(copy).holds_trained_export()
+
+
+def test_a_start_is_known_by_its_folder_however_that_is_spelled(finished, tmp_path, monkeypatch):
+    shutil.copytree(finished, tmp_path / "other/run")
+    (tmp_path / "tuned").mkdir()
+    Workdir(tmp_path / "tuned").save_record(dataclasses.replace(tiny(), start_from=str(finished / "export")), "data")
+    monkeypatch.chdir(tmp_path / "other")
+    Workdir(tmp_path / "tuned").refuse_other(dataclasses.replace(tiny(), start_from="../run"), "data")
+    with pytest.raises(InputError, match="start_from"):
+        Workdir(tmp_path / "tuned").refuse_other(dataclasses.replace(tiny(), start_from="run/export"), "data")
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_from_its_export_again(finished, tmp_path):

@@ -85,9 +85,15 @@ def _open_tiff(stream: IO[bytes], name: str) -> Image.Image:
         with tifffile.TiffFile(stream) as tiff:
             page = _main_page(tiff, name)
             check_pixels((page.imagewidth, page.imagelength), name)
-            is_plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-            if is_plain and page.dtype is not None and page.dtype.itemsize > 1:
-                return _upright(from_array(_tiff_values(page, name), name), int(page.tags.valueof("Orientation", 1)))
+            kinds = tifffile.PHOTOMETRIC
+            is_deep = page.dtype is not None and page.dtype.itemsize > 1
+            is_rgb_as_grey = page.photometric == kinds.MINISBLACK and page.samplesperpixel == 3
+            if is_deep and page.photometric == kinds.SEPARATED:
+                raise ValueError("it is CMYK of more than 8 bits. Save it as RGB")
+            if is_rgb_as_grey or (is_deep and page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB)):
+                image = from_array(_tiff_values(page, name), name)
+                image = ImageOps.invert(image.convert("L")) if page.photometric == kinds.MINISWHITE else image
+                return _upright(image, int(page.tags.valueof("Orientation", 1)))
     except (ArithmeticError, LookupError, TypeError) as error:  # how tifffile meets some damaged files
         raise ValueError(f"it is a damaged TIFF ({error})") from error
     stream.seek(0)

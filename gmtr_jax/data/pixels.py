@@ -8,6 +8,9 @@ from PIL import Image
 from gmtr_jax.errors import InputError
 
 MAX_PIXELS = 150_000_000
+_RANGES = (1, 255, 1023, 4095, 16383, 65535)
+_ALL_BUT_A_FEW = 0.999
+_BLACK = 2  # of 255
 
 
 def check_pixels(size: Sequence[int], name: str) -> None:
@@ -35,7 +38,14 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
     low, high = float(values.min()), float(values.max())
-    tops = [top for top in (1, 255, 1023, 4095, 16383, 65535) if low >= -0.1 * top and high <= 1.1 * top]
-    if not tops or low < -0.1 * max(high, 1):  # filters overshoot a little; normalised images go far below 0
-        raise ValueError(f"its values run from {low:g} to {high:g}, not from 0 to 1, 255 or 65535")
-    return (values.astype(np.float32) * (255 / tops[0])).round().clip(0, 255).astype(np.uint8)
+    top = _narrowest_range(low, high)
+    if top is None or low < -0.1 * max(high, 1):  # filters overshoot a little; normalised images go far below 0
+        cause = "some of its pixels are NaN, so " if np.isnan(high) else ""
+        raise ValueError(f"{cause}its values run from {low:g} to {high:g}, not from 0 to 1, 255 or 65535")
+    if top > 1 and 0 < (usual := float(np.quantile(values, _ALL_BUT_A_FEW))) * 255 / top < _BLACK:
+        top = _narrowest_range(0, usual) or top  # a few hot pixels must not blacken all the others
+    return (values.astype(np.float32) * (255 / top)).round().clip(0, 255).astype(np.uint8)
+
+
+def _narrowest_range(low: float, high: float) -> int | None:
+    return next((top for top in _RANGES if low >= -0.1 * top and high <= 1.1 * top), None)

@@ -131,6 +131,10 @@ def _unpack(archive: Path, folder: Path) -> None:
         else:
             with tarfile.open(archive) as tar:
                 tar.extractall(folder, filter="data")
+                if archive.suffix.lower() == ".tar":  # tarfile takes a damaged or cut header for the end
+                    tar.fileobj.seek(tar.offset)
+                    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                        raise EOFError("it does not end as a tar file does")
                 while tar.fileobj.read(_CHUNK_BYTES):  # gzip's checksum comes after the last file, where tar stops
                     pass
     except _DAMAGED as error:

@@ -32,6 +32,7 @@ class Export(NamedTuple):
     model: Family
     variables: Variables
     step: int | None  # how many steps its workdir had trained; None if it came from elsewhere
+    copied: bool = False  # whether its weights are another export's, as they were
 
 
 def write_export(folder: epath.PathLike, export: Export) -> None:
@@ -42,7 +43,7 @@ def write_export(folder: epath.PathLike, export: Export) -> None:
     tensors = _tensors(export.variables)
     weights = safetensors.numpy.save(tensors)
     settings = model_settings(model)
-    content: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": export.step}
+    content: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": export.step, "copied": export.copied}
 
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(model, ImageFamily):

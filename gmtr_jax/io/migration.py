@@ -60,6 +60,11 @@ def holds_untrained_run(workdir: epath.Path) -> bool:
         return False
 
 
+def is_training_free(model: Content) -> bool:
+    """Version 1 did not record whether an export had been trained, but these kinds have nothing to train."""
+    return model["name"].startswith("frozen") and not model["adapter"]
+
+
 def give_best_its_metrics(checkpoint: epath.Path, read: Callable[[epath.Path], Content]) -> None:
     """Version 1 kept the validation score among a checkpoint's arrays. Orbax ranks by a file beside them."""
     path = checkpoint / "metrics" / "metrics"
@@ -84,6 +89,5 @@ def _model(old: Content) -> Content:
         if old["adapter"]:
             model["earlier_map"] = False  # it only repeated the adapter's map
     if "backbone" in model:
-        training_free = model["name"].startswith("frozen") and not model["adapter"]
-        model["max_aspect"] = None if training_free else _ANY_ASPECT
+        model["max_aspect"] = None if is_training_free(model) else _ANY_ASPECT
     return {key: value for key, value in model.items() if key not in _NOT_OF.get(model["name"], ())}

@@ -19,8 +19,9 @@ ImageLike = os.PathLike[str] | Image.Image | ArrayLike
 
 @contextlib.contextmanager
 def as_pil(image: ImageLike, name: str) -> Iterator[Image.Image]:
-    if isinstance(image, ImageFile.ImageFile) and image.filename and _would_lose_depth(image):
-        image = os.fsdecode(image.filename)
+    if isinstance(image, ImageFile.ImageFile) and image.fp is not None and _would_lose_depth(image):
+        image.fp.seek(0)
+        image = image.fp.read()
     if isinstance(image, str | os.PathLike | bytes):
         with opened(io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser(), name) as picture:
             yield picture
@@ -38,5 +39,6 @@ def as_pil(image: ImageLike, name: str) -> Iterator[Image.Image]:
 
 def _would_lose_depth(image: ImageFile.ImageFile) -> bool:
     """Whether Pillow has yet to decode a single image of 16-bit colour, of which it keeps only the upper 8 bits."""
-    is_deep = any(";16" in str(raw_mode) for *_, raw_mode in image.tile)  # such as "RGB;16B"
+    layouts = [str(layout) for *_, layout in image.tile]  # such as "RGB;16B", or ("RGB", 65535) in a PPM
+    is_deep = any(";16" in layout or "65535" in layout for layout in layouts)
     return is_deep and image.mode in ("RGB", "RGBA") and not getattr(image, "is_animated", False)

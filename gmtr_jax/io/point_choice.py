@@ -15,8 +15,8 @@ _LEADING_DOTS = re.compile(r"^[./]*/")
 POINT_COLUMNS: Spellings = {
     **COLUMNS,
     "keypoint": (*COLUMNS["keypoint"], "keypointlabels", "id"),
-    "image": (*COLUMNS["image"], "imageid"),
-    "frame": ("frame", "slice"),
+    "image": (*COLUMNS["image"], "imageid", "imagenumber", "imageindex"),
+    "frame": ("frame", "slice", "frameidx", "frameindex", "frameid", "framenumber"),
 }
 
 

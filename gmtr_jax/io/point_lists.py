@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gmtr_jax.data.columns import HIDDEN, check_heading, check_unit, says_hidden
+from gmtr_jax.data.columns import HIDDEN, check_heading, check_possible_unit, check_unit, says_hidden
 from gmtr_jax.data.tables import find_columns
 from gmtr_jax.data.text_files import is_missing, quoted, simplified
 from gmtr_jax.io.point_choice import POINT_COLUMNS, check_count, check_one_frame, entries_of_photo
@@ -19,15 +19,24 @@ _MAX_KEYS = 1000  # of one point
 
 
 def read_json(content: Any, photo: str | None) -> tuple[list[Point], list[str]]:
+    flags = None
     if isinstance(content, dict):
         check_count(len(content))
         top = {simplified(key): value for key, value in content.items()}
         if "points" in top or "keypoints" in top:
             content = top.get("points", top.get("keypoints"))
             check_unit(str(top.get("unit") or top.get("units") or ""), "the file")
+            for section in (value for value in top.values() if isinstance(value, dict) and value is not content):
+                check_possible_unit(section.get("unit") or section.get("units"), "the file")
+            flags = next((top[key] for key in POINT_COLUMNS["visible"] if isinstance(top.get(key), list)), None)
     if not isinstance(content, dict | list):
         raise ValueError('it must hold a list of [x, y], a list of {"name", "x", "y"}, or {name: [x, y]}')
-    return read_list(content, photo)
+    points, names = read_list(content, photo)
+    if flags is None:
+        return points, names
+    if len(flags) != len(points):
+        raise ValueError(f"it has {len(points)} points, but says of {len(flags)} whether they are visible")
+    return [HIDDEN if says_hidden(flag) else point for point, flag in zip(points, flags, strict=True)], names
 
 
 def read_list(content: Mapping[Any, Any] | Sequence[Any], photo: str | None) -> tuple[list[Point], list[str]]:
@@ -84,7 +93,7 @@ def _keys_by_field(keys: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _point(fields: Mapping[str, Any]) -> Point:
-    if says_hidden(fields.get("visible")):
+    if says_hidden(fields.get("visible"), fields.get("hidden")):
         return HIDDEN
     if "x" not in fields or "y" not in fields:
         raise ValueError("it lacks x or y")
@@ -93,7 +102,7 @@ def _point(fields: Mapping[str, Any]) -> Point:
         if max(x, y) > 100:
             raise ValueError("beside original_width they would be percent, but exceed 100")
         return x * float(fields["width"]) / 100, y * float(fields["height"]) / 100
-    check_unit(str(fields.get("unit") or ""), "it")
+    check_possible_unit(fields.get("unit"), "it")
     return x, y
 
 

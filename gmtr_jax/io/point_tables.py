@@ -11,6 +11,7 @@ import numpy as np
 from gmtr_jax.data.columns import KeypointTable
 from gmtr_jax.data.tables import Row, is_number
 from gmtr_jax.data.text_files import quoted, simplified
+from gmtr_jax.errors import InputError
 from gmtr_jax.io.point_choice import POINT_COLUMNS, check_count, check_one_frame, entries_of_photo
 
 _ADD_A_HEADER = "Add a header, such as name,x,y"
@@ -28,6 +29,7 @@ _SUMMARIES: dict[str, Callable[..., Any]] = {
     "median": np.median,
 }
 _ALSO_NAMES_OF_POINTS = ("total", "sum", "min", "minimum", "max", "maximum", "median")
+_OF_ONE_IMAGE = ("object", "instance", "individual", "track", "class", "category")  # headings that group its points
 _ROUNDING = 0.5  # pixels by which a summary as saved may differ from the exact one
 
 
@@ -39,10 +41,13 @@ def read_table(path: Path, text: str, photo: str | None) -> tuple[list[tuple[flo
         return [], []
     _drop_summaries(table)
     _keep_rows_of_photo(table, photo)
+    _drop_summaries(table)  # of this photo's rows alone
+    check_count(len(table.rows))
     if table.header is not None and "keypoint" not in table.columns:
         _find_names(table)
+    _refuse_other_summaries(table)
+    _refuse_merged_images(table)
     _restore_hidden_rows(table)
-    check_count(len(table.rows))
     for row in table.rows:
         table.check_whole(row)
     return [table.point(row) for row in table.rows], [table.text(row, "keypoint") for row in table.rows]
@@ -60,7 +65,7 @@ def _columns_without_header(table: KeypointTable) -> None:
     first = table.rows[0]
     used = sorted({position for row in table.rows for position, cell in enumerate(row.cells) if cell})
 
-    if (filled := list(filter(None, first.cells))) in _PANDAS_HEADERS:
+    if (filled := list(filter(is_number, first.cells))) in _PANDAS_HEADERS:
         raise table.error(
             first, f"{','.join(filled)} could be a point or pandas's default header. Write the header x,y"
         )
@@ -71,7 +76,7 @@ def _columns_without_header(table: KeypointTable) -> None:
         raise table.error(first, f"cannot tell which columns are x and y. {_ADD_A_HEADER}")
     table.columns = dict(zip(order, used, strict=True))
 
-    if title and order[0] == "keypoint" and title.line == first.line - 1 and title.width == first.width:
+    if title and "keypoint" in order and title.line == first.line - 1 and title.width == first.width:
         raise table.error(title, f"this is a title or a point without x and y. {_ADD_A_HEADER}")
     above = [row for row in table.empty_rows if row.line < first.line]
     if above and not title and first.width == 2:
@@ -111,11 +116,21 @@ def _drop_summaries(table: KeypointTable) -> None:
         return len(points) > 1 and np.allclose(_SUMMARIES[name](points, axis=0), stated, rtol=0, atol=_ROUNDING)
 
     for row, name in closing:
-        if agrees(row, name):
-            continue
-        if name not in _ALSO_NAMES_OF_POINTS:
-            raise table.error(row, f"{quoted(name)} is a point, or a summary of other rows. Rename it or delete it")
-        rows.append(row)
+        if not agrees(row, name):
+            rows.append(row)
+        elif name == "median" and len(closing) == 1:  # a landmark on the midline agrees too
+            raise _doubtful_summary(table, row, name)
+
+
+def _refuse_other_summaries(table: KeypointTable) -> None:
+    for row in table.rows:
+        name = simplified(table.text(row, "keypoint"))
+        if name in _SUMMARIES and name not in _ALSO_NAMES_OF_POINTS:
+            raise _doubtful_summary(table, row, name)
+
+
+def _doubtful_summary(table: KeypointTable, row: Row, name: str) -> InputError:
+    return table.error(row, f"{quoted(name)} is a point, or a summary of other rows. Rename it or delete it")
 
 
 def _summary_name(row: Row) -> str | None:
@@ -126,13 +141,28 @@ def _summary_name(row: Row) -> str | None:
 def _keep_rows_of_photo(table: KeypointTable, photo: str | None) -> None:
     """A row's image is in the image column, or in any column that holds the names of image files."""
     with_files = [position for position, cell in enumerate(table.rows[0].cells) if _IMAGE_FILE.fullmatch(cell)]
-    position = table.columns.get("image", with_files[0] if with_files else None)
+    varying = [position for position in with_files if len({row.cell(position) for row in table.rows}) > 1]
+    position = table.columns.get("image", varying[0] if varying else None)
     if position is not None:
         cells = [row.cell(position) for row in table.rows]
         listed = [found[1] if (found := _IMAGE_FILE.fullmatch(cell)) else cell for cell in cells]
         heading = table.header.cell(position) if table.header else f"number {position + 1}"
         table.rows = [table.rows[i] for i in entries_of_photo(listed, photo, heading)]
     check_one_frame([table.text(row, "frame") for row in table.rows])
+
+
+def _refuse_merged_images(table: KeypointTable) -> None:
+    """Under any other heading, a column that splits the rows into groups with the same names may be their image."""
+    names = [table.text(row, "keypoint") for row in table.rows]
+    if table.header is None or not all(names) or not 1 < len(set(names)) < len(names):
+        return
+    for position in sorted(set(range(len(table.header.cells))) - set(table.columns.values())):
+        groups, heading = [row.cell(position) for row in table.rows], table.header.cell(position)
+        tells_apart = len(set(zip(groups, names, strict=True))) == len(names) == len(set(groups)) * len(set(names))
+        if tells_apart and simplified(heading) not in _OF_ONE_IMAGE:
+            raise table.error(
+                table.header, f"the names repeat for each {quoted(heading)}. Call that column image, or else object"
+            )
 
 
 def _find_names(table: KeypointTable) -> None:

@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from gmtr_jax.data.columns import COLUMNS
+from gmtr_jax.data.tables import find_columns
 from gmtr_jax.data.text_files import parse_json, read_text
 from gmtr_jax.errors import InputError
 from gmtr_jax.io.point_lists import read_json, read_list
@@ -56,6 +58,11 @@ def as_points(points: PointsLike, argument: str, image: str | None = None) -> Po
 def _read_value(points: Any, image: str | None) -> tuple[ArrayLike, list[str]]:
     if isinstance(points, Mapping):
         return read_list(points, image)
+    # The columns of a structured array or a data frame go by their names, if they have x and y.
+    columns = list(getattr(getattr(points, "dtype", None), "names", None) or getattr(points, "columns", ()))
+    if {"x", "y"} <= find_columns([*map(str, columns)], COLUMNS).keys():
+        rows = zip(*(points[column] for column in columns), strict=True)
+        return read_list([dict(zip(map(str, columns), row, strict=True)) for row in rows], image)
     try:
         xy: np.ndarray = np.ma.filled(np.ma.asarray(points, float), np.nan)
     except (TypeError, ValueError):  # perhaps with None or "NA" for hidden points

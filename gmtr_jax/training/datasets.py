@@ -26,7 +26,7 @@ class Datasets:
         return self._prepared[name]
 
     def opened(self, held_out: bool) -> bool:
-        return self._name(held_out) in self._prepared
+        return self.named and self._name(held_out) in self._prepared
 
     def _name(self, held_out: bool) -> str:
         return (held_out and self._settings.test_name) or self._settings.name

@@ -69,7 +69,8 @@ def run(
         all_agree("locked")
         if (chosen := _weights(task, folder, start, mode, step)) is None:
             return Outcome(folder.path, None, None)
-        export = Export(experiment.model, choice.checked(chosen.variables, experiment, folder), chosen.step)
+        copied = experiment.train.steps == 0 and bool(experiment.start_from)
+        export = Export(experiment.model, choice.checked(chosen.variables, experiment, folder), chosen.step, copied)
         content = _evaluate(task, folder, chosen, setup) if evaluating else None
         if mode != "eval" and is_chief():
             write_export(folder.export, export)
@@ -91,6 +92,8 @@ def _weights(task: Task, folder: Workdir, start: Variables, mode: str, step: int
             return chosen
     else:
         folder.refuse_other(experiment, None)
+        if mode == "eval" and task.datasets.opened(held_out=False) and experiment.eval.split != "train":
+            folder.refuse_test_images_of_training(experiment, task.data_digest())
         chosen = choice.reported(folder, experiment, step)
     if mode != "eval" and step is None:
         choice.refuse_to_lose_export(folder, experiment, chosen)
@@ -113,7 +116,10 @@ def _refuse_early(folder: Workdir, experiment: Experiment, mode: str, step: int 
         if step:
             raise InputError(f"--step={step} asks for a checkpoint, and train.steps=0 for the untrained model.")
         if mode != "eval" and folder.has_checkpoint:
-            raise InputError(f"{path} holds a trained model, which train.steps=0 would replace. Use another --workdir.")
+            raise InputError(
+                f"{path} holds a trained model, which train.steps=0 would replace. Use another --workdir, or "
+                "`gmtr eval` to only evaluate."
+            )
     elif mode == "train":
         if not folder.steps and folder.holds_trained_export():
             raise InputError(
@@ -146,8 +152,8 @@ def _can_evaluate(task: Task, mode: str) -> bool:
     optional = split == "test" and (data.get("test_name") or data.get("name")) == "custom"
     if optional and split not in task.datasets.get(held_out=True).splits:
         message = (
-            "The data has no test split. Mark some images as such in a split column, or score the model on its "
-            "training images with --config.eval.split=train."
+            "The data has no test split. Mark some images as such in a split column before training, or score the "
+            "model on its training images with --config.eval.split=train."
         )
         if mode == "eval":
             raise InputError(message)

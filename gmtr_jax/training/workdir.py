@@ -59,16 +59,29 @@ class Workdir:
     def holds_trained_export(self) -> bool:
         """Whether `export/` has weights that could not be had again without training."""
         description = read_description(self.export)
-        if self._unrecorded:
-            return False
         if description is None:  # damaged or half written, but perhaps not beyond repair
             return (self.export / WEIGHTS).exists() and bool(self.record is None or self.record.data_digest)
+        if self._unrecorded:
+            return not migration.is_training_free(description["model"])
         if self.record is None or description["step"] != 0:
             return True
-        if source := self.record.settings["model.start_from"]:  # it is a copy, unless the original has gone
-            originals = (read_description(epath.Path(source) / name) or {} for name in ("", "export"))
-            return all(x.get("weights_sha256") != description["weights_sha256"] for x in originals)
-        return False
+        if not description.get("copied"):
+            return False
+        source = self.record.settings["model.start_from"]  # a copy is spare for as long as its original lasts
+        originals = [epath.Path(source), epath.Path(source) / "export"] if source else []
+        elsewhere = [read_description(x) or {} for x in originals if _real(str(x)) != _real(str(self.export))]
+        return all(x.get("weights_sha256") != description["weights_sha256"] for x in elsewhere)
+
+    def refuse_test_images_of_training(self, experiment: Experiment, data_digest: str) -> None:
+        """A test split that was drawn anew from the file that it trained on holds images that the model knows."""
+        assert self.record is not None
+        trained_on, data = self.record.settings.get("data.annotations"), experiment.data
+        same_file = trained_on and data.name == "custom" and _real(trained_on) == _real(data.annotations)
+        if same_file and not data.test_name and self.record.data_digest not in (None, data_digest):
+            raise InputError(
+                f"{data.annotations} or its split has changed since {self.path} was trained on it, so test images "
+                "may be training images. Train anew in another --workdir, or give new test images a file of their own."
+            )
 
     def refuse_if_changed(self) -> None:
         """Another run may have come and gone while this one was preparing its data."""
@@ -139,14 +152,18 @@ def read_record(path: epath.Path) -> Record:
 
 
 def _agree(key: str, recorded: Any, given: Any) -> bool:
-    if key in _SOURCES and recorded and given:  # either may be relative, and the folder above may have moved
-        shorter, longer = sorted(
-            (Path(os.path.normpath(Path(x).expanduser())).parts for x in (recorded, given)), key=len
-        )
-        shorter = tuple(part for part in shorter if part != "..")
-        return longer[len(longer) - len(shorter) :] == shorter
+    if key in _SOURCES and recorded and given and recorded != given:
+        old, new = (Path(_real(x).removesuffix("/export")) for x in (recorded, given))
+        if old.exists():
+            return old == new
+        tail = Path(given.removesuffix("/export")).parts  # the run may have moved to another machine
+        return old.parts[len(old.parts) - len(tail) :] == tail
     left_to_the_data = key in MEASURED and None in (recorded, given)
     return recorded == given or left_to_the_data
+
+
+def _real(path: str) -> str:
+    return path if in_bucket(path) else str(Path(path).expanduser().resolve())
 
 
 def _has_content(path: epath.Path) -> bool:
