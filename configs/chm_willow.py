@@ -2,7 +2,7 @@
 
     python -m experiments.main --config=configs/chm_willow.py
 
-The authors' code reaches a tight PCK@0.1 of 35.2, 51.0 and 61.7 after 150, 300 and 600 steps. Ours: docs/results.md.
+For results, beside those of the authors' code, see docs/results.md.
 """
 
 from ml_collections import ConfigDict
