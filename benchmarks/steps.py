@@ -23,12 +23,12 @@ from gmtr_jax.training.sharding import Devices
 from gmtr_jax.training.step import State, placed_initial_state
 
 CONFIGS = {"gmtr": "spair", "chm": "chm_spair"}
-# On an H100: the authors' PyTorch code, our target, and the floor that arithmetic and memory traffic set.
+# On an H100: the authors' PyTorch code, and the lower bound that arithmetic and memory traffic set.
 BASELINES: dict[str, dict[str | int, tuple[Any, ...]]] = {
-    "gmtr": {"step": (468, 7.8, 4.8), "memory": (13.2, "", ""), 8: (271, 3, 0.9), "evaluation": ("about 400", 3, "")},
-    "chm": {"step": (396, 22, 3.3), "memory": (8.1, "", ""), 20: (168, 6, 1.1), 1: (31, 2, "")},
+    "gmtr": {"step": (468, 4.8), "memory": (13.2, ""), 8: (271, 0.9), "evaluation": ("about 400", "")},
+    "chm": {"step": (396, 3.3), "memory": (8.1, ""), 20: (168, 1.1), 1: (31, "")},
 }
-NO_BASELINE = "", "", ""
+NO_BASELINE = "", ""
 
 
 def first_step(*arguments: str) -> float:
@@ -93,7 +93,7 @@ def main(name: str, root: Path) -> None:
     experiment = with_random_weights(CONFIGS[name], {**settings, **short_run})
     baselines, size = BASELINES[name], experiment.train.batch_size
 
-    heading(f"{name} at full size", "Work", "Here", "Authors, H100", "Target, H100", "Floor, H100")
+    heading(f"{name} at full size", "Work", "Here", "Authors, H100", "Lower bound, H100")
     step = time_step(experiment)
     row(f"training step, {size} pairs, ms", 1000 * step.seconds, *baselines["step"])
     row("its memory, GiB", step.gibibytes, *baselines["memory"])
@@ -106,7 +106,7 @@ def main(name: str, root: Path) -> None:
         row(f"evaluating {pairs:,} pairs over {images} images, s", evaluation(task, state), *beside)
     row("step of the real loop, ms", real_loop(task, state), *NO_BASELINE)
     row("command to the end of the first step, first run, s", cold, *NO_BASELINE)
-    row("the same, second run, s", warm, "", 20, "")
+    row("the same, second run, s", warm, *NO_BASELINE)
 
 
 if __name__ == "__main__":

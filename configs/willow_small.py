@@ -2,7 +2,7 @@
 
     python -m experiments.main --config=configs/willow_small.py
 
-Expect 87 to 96% accuracy, by seed, in about 5 minutes on 2 CPU cores; see docs/results.md.
+For results, see docs/results.md. So short a run varies by several points from seed to seed.
 """
 
 from ml_collections import ConfigDict
