@@ -10,6 +10,7 @@ from PIL import Image
 
 import gmtr_jax
 from gmtr_jax import InputError
+from gmtr_jax.api import matching
 from gmtr_jax.api import pairs as pairs_module
 from gmtr_jax.api.calls import Model
 from gmtr_jax.data.creatures import draw_creature
@@ -59,6 +60,17 @@ def test_many_pairs_are_the_single_calls_with_each_image_encoded_once(untrained,
         assert_same(found, single)
     assert rows["_look"] + rows["as_source"] == 5 and rows["_describe"] in (0, 5)
     assert many(IMAGES, points, [], model) == []
+
+
+def test_pairs_that_fall_back_on_the_whole_photos_encode_each_once_more(untrained, rows, monkeypatch):
+    model = untrained("default_match")
+    monkeypatch.setattr(Model, "searches", True)
+    monkeypatch.setattr(matching, "_in_better_poses", lambda runner, sides, solved: solved)
+    monkeypatch.setattr(matching, "_LOST", 2.0)
+    monkeypatch.setattr(pairs_module, "_PAIRS_AT_ONCE", 3)
+    monkeypatch.setattr(model, "_encodings", lambda pixels: {})
+    gmtr_jax.match_pairs(IMAGES, [own[:4] for own in POINTS], PAIRS, model)
+    assert rows["_look"] == 2 * len(IMAGES)
 
 
 @pytest.mark.parametrize("name", ["quickstart", "chm_quickstart"])

@@ -65,13 +65,15 @@ def match_pairs(runner: Runner, items: Sequence[Item], pairs: Sequence[Pair], pa
 
 
 def each_match(runner: Runner, items: Sequence[Item], pairs: Sequence[Pair], partial: bool) -> Iterator[Matches]:
+    wholes: dict[int, Side] = {}
     for chunk, opened in in_chunks(runner, items, pairs):
+        wholes = {image: side for image, side in wholes.items() if image in opened}
         sides = {image: as_side(opened[image], given) for image in opened if (given := items[image].points) is not None}
         solvable = [pair for pair in dict.fromkeys(chunk) if all(len(sides[image].rows) for image in pair)]
         solved = _solve(runner, {(a, b): (sides[a], sides[b]) for a, b in solvable})
         if runner.searches:
             solved = _in_better_poses(runner, sides, solved)
-            solved |= _better_whole(runner, items, sides, solved)
+            solved |= _better_whole(runner, items, sides, wholes, solved)
         yield from (_matches(sides[a], sides[b], solved.get((a, b)), partial) for a, b in chunk)
 
 
@@ -131,16 +133,20 @@ def _turned_an_eighth(runner: Runner, side: Side) -> Sight:
 
 
 def _better_whole(
-    runner: Runner, items: Sequence[Item], sides: dict[int, Side], solved: dict[Pair, Solved]
+    runner: Runner, items: Sequence[Item], sides: dict[int, Side], wholes: dict[int, Side], solved: dict[Pair, Solved]
 ) -> dict[Pair, Solved]:
-    """A frame around a few close points shows too little to be recognised. Then the whole photos may be."""
+    """A frame around a few close points shows too little to be recognised. Then the whole photos may be.
 
-    @functools.cache
+    It keeps those that it opens in `wholes`, so that later pairs need not encode them again.
+    """
+
     def whole(image: int) -> Side:
         (photo, _, content), given = sides[image].opened, sides[image].given
         if items[image].has_box:
             return sides[image]
-        return as_side(runner.open(content, photo.name, (0, 0, *photo.size), None), given)
+        if image not in wholes:
+            wholes[image] = as_side(runner.open(content, photo.name, (0, 0, *photo.size), None), given)
+        return wholes[image]
 
     lost = [pair for pair, x in solved.items() if x.merit < _LOST and not all(items[i].has_box for i in pair)]
     anew = _solve(runner, {(a, b): (whole(a), whole(b)) for a, b in lost})
