@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.timing import heading, peer, row
 from gmtr_jax.backbones.base import normalise
-from gmtr_jax.hardware import Runtime, choose_compute, keep_freed_memory
+from gmtr_jax.hardware import Runtime, choose_compute, keep_freed_memory, tuned_jit
 from gmtr_jax.io.weights import load_backbone
 from gmtr_jax.models.frozen.base import DINOV2
 
@@ -32,7 +32,7 @@ def ours(image: np.ndarray) -> Calls:
     for dtype in ["float32"] + ["auto"] * HAS_BFLOAT16:
         compute = backbone.frozen(choose_compute(Runtime(dtype)))
         network = backbone.network(compute)
-        cells = jax.jit(lambda variables, image, network=network: network.apply(variables, image).last.cells)
+        cells = tuned_jit(lambda variables, image, network=network: network.apply(variables, image).last.cells)
         calls[f"gmtr-jax, {np.dtype(compute.dtype)}"] = functools.partial(cells, jax.device_put(variables), image)
     return calls
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from gmtr_jax.config.experiment import Experiment
 from gmtr_jax.config.loading import Flags
-from gmtr_jax.hardware import choose_compute
+from gmtr_jax.hardware import choose_compute, tuned_jit
 from gmtr_jax.ops.sinkhorn import _sinkhorn
 from gmtr_jax.training.matching_task import MatchingTask
 from gmtr_jax.training.resolve import without_workdir
@@ -41,8 +41,8 @@ def make_task(experiment: Experiment, devices: Devices, platform: str | None = N
 def inference(task: MatchingTask | TransferTask) -> Any:
     """The jitted model. After its variables, it takes its family's `inputs`."""
     if isinstance(task, MatchingTask):
-        return jax.jit(lambda *inputs: task.module.apply(*inputs).solution)
-    return jax.jit(task.module.apply)
+        return tuned_jit(lambda *inputs: task.module.apply(*inputs).solution)
+    return tuned_jit(task.module.apply)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,9 @@
 import dataclasses
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,9 @@ _SIGNS = {
     "an AMD GPU": (("/dev/kfd",), "rocm-smi", "JAX's ROCm plugin"),
     "a TPU": (("/dev/accel0",), None, 'the extra "tpu"'),
 }
+# XLA gives reductions, convolutions and matrix products to YNNPACK. This leaves the last two to Eigen.
+_EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+_EIGEN_RELEASE = (0, 12)  # of JAX. The option is experimental, and a release that has dropped it would refuse it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +65,17 @@ def choose_compute(runtime: Runtime, devices: int = 1, platform: str | None = No
 def _has_bfloat16_instructions() -> bool:
     """Without them, bfloat16 is slower than float32."""
     return __cpu_features__.get("AVX512BF16", False)
+
+
+def tuned_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` for a model's programs.
+
+    On a CPU with AVX2 but no AVX-512, Eigen's products are a little quicker than YNNPACK's, and its gradient of a
+    convolution's kernel is 2 to 6 times as quick. Other CPUs have not been compared.
+    """
+    only_avx2 = __cpu_features__.get("AVX2", False) and not __cpu_features__.get("AVX512F", False)
+    eigen = _on_cpu() and only_avx2 and jax.__version_info__[:2] == _EIGEN_RELEASE
+    return jax.jit(function, compiler_options=_EIGEN_PRODUCTS if eigen else None, **options)
 
 
 def keep_freed_memory() -> None:

@@ -88,6 +88,19 @@ def test_each_platform_gets_its_arithmetic(platform, devices, runtime, expected,
 
 
 @pytest.mark.parametrize(
+    ("avx512", "on_cpu", "by_ynnpack"), [(False, True, False), (True, True, True), (False, False, True)]
+)
+def test_only_a_cpu_without_avx512_leaves_its_products_to_eigen(avx512, on_cpu, by_ynnpack, monkeypatch):
+    monkeypatch.setitem(hardware.__cpu_features__, "AVX2", True)
+    monkeypatch.setitem(hardware.__cpu_features__, "AVX512F", avx512)
+    monkeypatch.setattr(hardware, "_on_cpu", lambda: on_cpu)
+    a, b = np.random.default_rng(0).normal(size=(2, 256, 256)).astype(np.float32)
+    product = hardware.tuned_jit(jnp.matmul).lower(a, b).compile()
+    assert ("__ynn" in product.as_text()) == by_ynnpack
+    np.testing.assert_allclose(product(a, b), a.astype(float) @ b, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("platform", "version", "capability", "expected"),
     [
         ("gpu", "PJRT C API\ncuda 13000", "9.0", "cuda"),

@@ -16,7 +16,7 @@ from gmtr_jax.api.traced import TracedPrograms
 from gmtr_jax.data.framing import Frame, Preprocessing
 from gmtr_jax.data.images import opened
 from gmtr_jax.errors import InputError
-from gmtr_jax.hardware import Runtime, choose_compute, keep_freed_memory
+from gmtr_jax.hardware import Runtime, choose_compute, keep_freed_memory, tuned_jit
 from gmtr_jax.io.photos import Box, Photo, choose_frames, file_name, read_photo
 from gmtr_jax.io.pictures import ImageLike, as_pil
 from gmtr_jax.io.points import Points
@@ -71,7 +71,6 @@ class Runner:
         self._loaded: tuple[Any, Variables, Family] | None = None
         self._lock = threading.Lock()
         self._encodings: Callable[[bytes], dict[Hashable, Any]] = functools.lru_cache(_REMEMBERED)(lambda pixels: {})
-        self._compiled: Callable[..., Any] = jax.jit(self._on_rows, static_argnums=0)
 
     def __repr__(self) -> str:
         return f"<gmtr_jax model: {name_of(self.family)}>"
@@ -95,6 +94,11 @@ class Runner:
     @property
     def searches(self) -> bool:
         return isinstance(self.family, ImageFamily) and self.family.searches
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        """Made on first use, since it looks at the devices, which starts JAX."""
+        return tuned_jit(self._on_rows, static_argnums=0)
 
     def keep_traced_programs(self, folder: Path) -> None:
         """For a command, which has no modules of the user's own. cuDNN's calls on a GPU cannot be stored."""

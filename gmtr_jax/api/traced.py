@@ -13,6 +13,7 @@ from jax import export
 
 from gmtr_jax.backbones.base import FeatureMap, FeatureMaps, PointFeatures
 from gmtr_jax.files import write_whole
+from gmtr_jax.hardware import tuned_jit
 from gmtr_jax.hough.flow import Transfer
 from gmtr_jax.matching.solver import Solution
 from gmtr_jax.models.frozen.anchors import Anchors
@@ -53,5 +54,5 @@ class TracedPrograms:
                 with contextlib.suppress(OSError):  # a cache may be read-only
                     self._folder.mkdir(parents=True, exist_ok=True)
                     write_whole(path, bytes(serialised))
-            self._opened[call] = jax.jit(traced.call)
+            self._opened[call] = tuned_jit(traced.call)
         return self._opened[call](*leaves)

@@ -21,7 +21,7 @@ from gmtr_jax.config.defaults import default_settings
 from gmtr_jax.config.experiment import Experiment
 from gmtr_jax.errors import InputError
 from gmtr_jax.files import in_bucket
-from gmtr_jax.hardware import Runtime, choose_compute
+from gmtr_jax.hardware import Runtime, choose_compute, tuned_jit
 from gmtr_jax.models.family import Family, Step, Variables
 from gmtr_jax.models.registry import FAMILIES, name_of
 from gmtr_jax.training import checkpoints
@@ -190,7 +190,7 @@ def time_step(experiment: Experiment) -> Timing:
     rows = len(devices.own_rows(train.batch_size))
     batch = devices.assemble(model.training_example(np.random.default_rng(0), rows, _TIMED_POINTS, experiment.settings))
     state = placed_initial_state(model, experiment.seed, {}, devices, train.shard_parameters)
-    step = jax.jit(make_train_step(experiment, module, devices), donate_argnums=0).lower(state, batch).compile()
+    step = tuned_jit(make_train_step(experiment, module, devices), donate_argnums=0).lower(state, batch).compile()
 
     def seconds_each(count: int) -> float:
         nonlocal state

@@ -13,6 +13,7 @@ from etils import epath
 from jax import Array
 
 from gmtr_jax.errors import InputError
+from gmtr_jax.hardware import tuned_jit
 from gmtr_jax.training.checkpoints import Checkpoints
 from gmtr_jax.training.hosts import progress_bar, say
 from gmtr_jax.training.logs import Log
@@ -32,7 +33,7 @@ def train(task: Task, state: State, workdir: epath.Path, validating: bool) -> St
         state, metrics = train_step(state, batch)
         return state, {**metrics, "stop": stop.any()}  # any host's signal stops all hosts at the same step
 
-    advance = jax.jit(advance, donate_argnums=0)
+    advance = tuned_jit(advance, donate_argnums=0)
     flags = {stop: devices.assemble(np.full(jax.local_device_count(), stop)) for stop in (False, True)}
     steps, rows, window = range(start + 1, last + 1), devices.own_rows(settings.batch_size), _Window(start)
     with (

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from tqdm import tqdm
 
 from gmtr_jax.errors import InputError
+from gmtr_jax.hardware import tuned_jit
 
 _SMALLEST_SHARDED = 2**12  # smaller arrays cost more to gather than to keep whole
 
@@ -90,7 +91,7 @@ class Devices:
 
     def jit(self, function: Callable[..., Any], static_argnums: int | tuple[()] = ()) -> Callable[..., Any]:
         """Compiles a function whose outputs every host may read."""
-        return jax.jit(function, out_shardings=self.replicated, static_argnums=static_argnums)
+        return tuned_jit(function, out_shardings=self.replicated, static_argnums=static_argnums)
 
     def map(
         self,
