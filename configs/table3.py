@@ -3,7 +3,7 @@
     python -m experiments.main --config=configs/table3.py:xcit,bbgm,voc
 
 The argument is BACKBONE,FRAMEWORK,DATA. Except on voc and spair, all rows take the settings of the data's config.
-CeiT's weights are not on Hugging Face: see docs/weights.md. For the published figures, see docs/ablations.md.
+CeiT's weights are not on Hugging Face: see docs/weights.md. For results, see docs/ablations.md.
 """
 
 from collections.abc import Iterable

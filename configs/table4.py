@@ -2,7 +2,7 @@
 
     python -m experiments.main --config=configs/table4.py:no_solver,voc
 
-The argument is ROW,DATA. For the published figures, see docs/ablations.md.
+The argument is ROW,DATA. For results, see docs/ablations.md.
 """
 
 from ml_collections import ConfigDict
