@@ -59,7 +59,14 @@ def choose_compute(runtime: Runtime, devices: int = 1, platform: str | None = No
     elif platform == "cuda" and runtime.cudnn_attention and dtype == jnp.bfloat16:
         attention = "cudnn"
     cpu_bfloat16 = platform == "cpu" and runtime.dtype == "auto" and _has_bfloat16_instructions()
-    return Compute(dtype, attention, runtime.remat, fold_norms=platform == "cuda", cpu_bfloat16=cpu_bfloat16)
+    return Compute(
+        dtype,
+        attention,
+        runtime.remat,
+        fold_norms=platform == "cuda",
+        cpu_bfloat16=cpu_bfloat16,
+        store_residuals=platform == "cpu",
+    )
 
 
 def _has_bfloat16_instructions() -> bool:

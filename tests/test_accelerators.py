@@ -20,6 +20,7 @@ from gmtr_jax import InputError, hardware
 from gmtr_jax.backbones.attention import attention
 from gmtr_jax.backbones.base import Compute
 from gmtr_jax.backbones.catalogue import NETWORKS, Backbone
+from gmtr_jax.backbones.resnet import ResNet, ResNetSpec
 from gmtr_jax.compilation import keep_compiled_programs
 from gmtr_jax.config.defaults import default_settings
 from gmtr_jax.config.experiment import Experiment, model_settings
@@ -67,9 +68,9 @@ def test_gpus_of_several_machines_make_one_mesh(monkeypatch):
 @pytest.mark.parametrize(
     ("platform", "devices", "runtime", "expected"),
     [
-        ("cpu", 1, Runtime(), Compute(jnp.float32, "cpu")),
-        ("cpu", 2, Runtime(), Compute(jnp.float32, "cpu_sharded")),
-        ("cpu", 1, Runtime(dtype="bfloat16"), Compute(jnp.bfloat16, "cpu")),
+        ("cpu", 1, Runtime(), Compute(jnp.float32, "cpu", store_residuals=True)),
+        ("cpu", 2, Runtime(), Compute(jnp.float32, "cpu_sharded", store_residuals=True)),
+        ("cpu", 1, Runtime(dtype="bfloat16"), Compute(jnp.bfloat16, "cpu", store_residuals=True)),
         ("cuda", 8, Runtime(), Compute(jnp.bfloat16, "cudnn", fold_norms=True)),
         ("cuda", 1, Runtime(cudnn_attention=False), Compute(jnp.bfloat16, "xla", fold_norms=True)),
         ("cuda", 1, Runtime(dtype="float32"), Compute(jnp.float32, "xla", fold_norms=True)),
@@ -98,6 +99,18 @@ def test_only_a_cpu_without_avx512_leaves_its_products_to_eigen(avx512, on_cpu, 
     product = hardware.tuned_jit(jnp.matmul).lower(a, b).compile()
     assert ("__ynn" in product.as_text()) == by_ynnpack
     np.testing.assert_allclose(product(a, b), a.astype(float) @ b, atol=1e-4)
+
+
+@pytest.mark.optimised
+def test_on_a_cpu_no_kernel_of_a_resnet_grows_with_its_depth():
+    def most_operands(blocks):
+        network = ResNet(ResNetSpec(width=4, blocks=(blocks,), stages=1), choose_compute(Runtime()))
+        images = np.zeros((2, 32, 32, 3), np.uint8)
+        variables = jax.eval_shape(network.init, jax.random.key(0), images)
+        program = hardware.tuned_jit(network.apply).lower(variables, images).compile().as_text()
+        return max(line.count("%") for line in program.splitlines() if " fusion(" in line)
+
+    assert most_operands(8) == most_operands(3)
 
 
 @pytest.mark.parametrize(

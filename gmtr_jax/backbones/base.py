@@ -30,6 +30,7 @@ class Compute:
     fold_norms: bool = False  # outside training, give cuDNN convolutions with BatchNorm folded in; slower on a CPU
     direct_hough: bool = False  # compute Hough convolutions directly on a CPU too, where the FFT is far quicker
     cpu_bfloat16: bool = False  # the CPU has bfloat16 instructions, and a frozen ViT may use them
+    store_residuals: bool = False  # or XLA's CPU compiler sums all of a ResNet stage's earlier blocks anew in each
 
 
 def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import flax.linen as nn
+import jax
 from jax import Array
 
 from gmtr_jax.backbones.base import FeatureMap, FeatureMaps
@@ -40,7 +41,8 @@ class Residual(Layers):
             y = self.conv_norm(f"conv{i}", f"bn{i}", channels, size, nn.relu(y) if i > 1 else y, step)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
             x = self.conv_norm("downsample.0", "downsample.1", y.shape[-1], 1, x, stride)
-        return nn.relu(x + y)
+        out = nn.relu(x + y)
+        return jax.lax.optimization_barrier(out) if self.compute.store_residuals else out
 
 
 class Body(Layers):
