@@ -77,11 +77,11 @@ def _has_bfloat16_instructions() -> bool:
 def tuned_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` for a model's programs.
 
-    On a CPU with AVX2 but no AVX-512, Eigen's products are a little quicker than YNNPACK's, and its gradient of a
-    convolution's kernel is 2 to 6 times as quick. Other CPUs have not been compared.
+    On x86, Eigen's float32 products are a little quicker than YNNPACK's, and its gradient of a convolution's kernel is
+    1.4 to 6 times as quick. Only YNNPACK's products use the bfloat16 instructions, so a CPU that has those keeps them.
     """
-    only_avx2 = __cpu_features__.get("AVX2", False) and not __cpu_features__.get("AVX512F", False)
-    eigen = _on_cpu() and only_avx2 and jax.__version_info__[:2] == _EIGEN_RELEASE
+    x86_float32 = __cpu_features__.get("AVX2", False) and not _has_bfloat16_instructions()
+    eigen = _on_cpu() and x86_float32 and jax.__version_info__[:2] == _EIGEN_RELEASE
     return jax.jit(function, compiler_options=_EIGEN_PRODUCTS if eigen else None, **options)
 
 

@@ -89,11 +89,11 @@ def test_each_platform_gets_its_arithmetic(platform, devices, runtime, expected,
 
 
 @pytest.mark.parametrize(
-    ("avx512", "on_cpu", "by_ynnpack"), [(False, True, False), (True, True, True), (False, False, True)]
+    ("bfloat16", "on_cpu", "by_ynnpack"), [(False, True, False), (True, True, True), (False, False, True)]
 )
-def test_only_a_cpu_without_avx512_leaves_its_products_to_eigen(avx512, on_cpu, by_ynnpack, monkeypatch):
+def test_only_a_cpu_without_bfloat16_leaves_its_products_to_eigen(bfloat16, on_cpu, by_ynnpack, monkeypatch):
     monkeypatch.setitem(hardware.__cpu_features__, "AVX2", True)
-    monkeypatch.setitem(hardware.__cpu_features__, "AVX512F", avx512)
+    monkeypatch.setitem(hardware.__cpu_features__, "AVX512BF16", bfloat16)
     monkeypatch.setattr(hardware, "_on_cpu", lambda: on_cpu)
     a, b = np.random.default_rng(0).normal(size=(2, 256, 256)).astype(np.float32)
     product = hardware.tuned_jit(jnp.matmul).lower(a, b).compile()
