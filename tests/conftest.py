@@ -12,6 +12,9 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 # A program from JAX's cache runs its collectives in any order, and each blocks one of XLA's threads while it waits.
 # With one thread a core, two simulated devices can block them all.
 os.environ["PJRT_NPROC"] = "8"
+# httpcore2 2.19 raises OverflowError on a timeout of more than 24 days, which some mirrors' settings ask for.
+if _timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(_timeout), 24 * 60 * 60))
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's
     _cache = tempfile.TemporaryDirectory()
     os.environ["GMTR_CACHE_DIR"] = os.environ.get("GMTR_TEST_CACHE_DIR") or _cache.name
