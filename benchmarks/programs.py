@@ -88,7 +88,7 @@ def programs(experiment: Experiment, devices: Devices, platform: str) -> dict[st
     return {
         "inference": (inference(task), (state.variables, *model.inputs(batch))),
         "train": (
-            jax.jit(make_train_step(experiment, task.module, devices), donate_argnums=0),
+            tuned_jit(make_train_step(experiment, task.module, devices), donate_argnums=0),
             (state, training_batch),
         ),
         "encode": (devices.jit(encode), (state.variables, images)),

@@ -1,6 +1,7 @@
 """The one place that looks at the devices: it decides the arithmetic and the batch sizes that suit them."""
 
 import dataclasses
+import functools
 import os
 import shutil
 from collections.abc import Callable
@@ -25,7 +26,6 @@ _SIGNS = {
 }
 # XLA gives reductions, convolutions and matrix products to YNNPACK. This leaves the last two to Eigen.
 _EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-_EIGEN_RELEASE = (0, 12)  # of JAX. The option is experimental, and a release that has dropped it would refuse it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +81,18 @@ def tuned_jit(function: Callable[..., Any], **options: Any) -> Any:
     1.4 to 6 times as quick. Only YNNPACK's products use the bfloat16 instructions, so a CPU that has those keeps them.
     """
     x86_float32 = __cpu_features__.get("AVX2", False) and not _has_bfloat16_instructions()
-    eigen = _on_cpu() and x86_float32 and jax.__version_info__[:2] == _EIGEN_RELEASE
+    eigen = _on_cpu() and x86_float32 and _xla_has_the_option()
     return jax.jit(function, compiler_options=_EIGEN_PRODUCTS if eigen else None, **options)
+
+
+@functools.cache
+def _xla_has_the_option() -> bool:
+    """It is experimental, so any release of JAX may drop it."""
+    try:
+        jax.jit(lambda: None).lower().compile(_EIGEN_PRODUCTS)
+    except RuntimeError:
+        return False
+    return True
 
 
 def keep_freed_memory() -> None:

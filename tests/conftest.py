@@ -12,7 +12,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 # A program from JAX's cache runs its collectives in any order, and each blocks one of XLA's threads while it waits.
 # With one thread a core, two simulated devices can block them all.
 os.environ["PJRT_NPROC"] = "8"
-# httpcore2 2.19 raises OverflowError on a timeout of more than 24 days, which some mirrors' settings ask for.
+# Some mirrors' settings ask for a timeout of years, on which httpcore2 2.19 raises OverflowError. A day is enough.
 if _timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
     os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(_timeout), 24 * 60 * 60))
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their parent's

@@ -101,16 +101,24 @@ def test_only_a_cpu_without_bfloat16_leaves_its_products_to_eigen(bfloat16, on_c
     np.testing.assert_allclose(product(a, b), a.astype(float) @ b, atol=1e-4)
 
 
+def test_a_compiler_option_that_xla_lacks_is_not_passed(monkeypatch):
+    monkeypatch.setattr(hardware, "_EIGEN_PRODUCTS", {"xla_cpu_no_such_option": "1"})
+    monkeypatch.setattr(hardware, "_xla_has_the_option", hardware._xla_has_the_option.__wrapped__)
+    assert not hardware._xla_has_the_option()
+    assert hardware.tuned_jit(jnp.square)(3) == 9
+
+
 @pytest.mark.optimised
 def test_on_a_cpu_no_kernel_of_a_resnet_grows_with_its_depth():
-    def most_operands(blocks):
-        network = ResNet(ResNetSpec(width=4, blocks=(blocks,), stages=1), choose_compute(Runtime()))
+    def most_operands(blocks, compute):
+        network = ResNet(ResNetSpec(width=4, blocks=(blocks,), stages=1), compute)
         images = np.zeros((2, 32, 32, 3), np.uint8)
         variables = jax.eval_shape(network.init, jax.random.key(0), images)
         program = hardware.tuned_jit(network.apply).lower(variables, images).compile().as_text()
         return max(line.count("%") for line in program.splitlines() if " fusion(" in line)
 
-    assert most_operands(8) == most_operands(3)
+    tuned = choose_compute(Runtime())
+    assert most_operands(8, tuned) == most_operands(3, tuned) < most_operands(8, Compute())
 
 
 @pytest.mark.parametrize(

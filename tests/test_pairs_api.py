@@ -69,8 +69,13 @@ def test_pairs_that_fall_back_on_the_whole_photos_encode_each_once_more(untraine
     monkeypatch.setattr(matching, "_LOST", 2.0)
     monkeypatch.setattr(pairs_module, "_PAIRS_AT_ONCE", 3)
     monkeypatch.setattr(model, "_encodings", lambda pixels: {})
-    gmtr_jax.match_pairs(IMAGES, [own[:4] for own in POINTS], PAIRS, model)
+    monkeypatch.setattr(matching, "_WHOLE_GAIN", -2.0)  # so that every answer is from the whole photos
+    points = [own[:4] for own in POINTS]
+    found = gmtr_jax.match_pairs(IMAGES, points, PAIRS, model)
     assert rows["_look"] == 2 * len(IMAGES)
+    for (a, b), own in zip(PAIRS, found, strict=True):
+        boxes = {"box_a": (0, 0, *IMAGES[a].size), "box_b": (0, 0, *IMAGES[b].size)}
+        assert_same(own, gmtr_jax.match(IMAGES[a], points[a], IMAGES[b], points[b], model, **boxes))
 
 
 @pytest.mark.parametrize("name", ["quickstart", "chm_quickstart"])
