@@ -102,6 +102,8 @@ def test_only_a_cpu_without_bfloat16_leaves_its_products_to_eigen(bfloat16, on_c
 
 
 def test_a_compiler_option_that_xla_lacks_is_not_passed(monkeypatch):
+    monkeypatch.setitem(hardware.__cpu_features__, "AVX2", True)
+    monkeypatch.setitem(hardware.__cpu_features__, "AVX512BF16", False)
     monkeypatch.setattr(hardware, "_EIGEN_PRODUCTS", {"xla_cpu_no_such_option": "1"})
     monkeypatch.setattr(hardware, "_xla_has_the_option", hardware._xla_has_the_option.__wrapped__)
     assert not hardware._xla_has_the_option()
